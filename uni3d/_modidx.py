@@ -596,6 +596,11 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'uni3d/model/volume_losses.py'),
                                            'uni3d.model.volume_losses.segment_loss': ( '04_model/volume_losses.html#segment_loss',
                                                                                        'uni3d/model/volume_losses.py')},
+            'uni3d.model.walls': { 'uni3d.model.walls._bin_means': ('04_model/walls.html#_bin_means', 'uni3d/model/walls.py'),
+                                   'uni3d.model.walls._foot_errors': ('04_model/walls.html#_foot_errors', 'uni3d/model/walls.py'),
+                                   'uni3d.model.walls.fit_lines': ('04_model/walls.html#fit_lines', 'uni3d/model/walls.py'),
+                                   'uni3d.model.walls.straighten_walls': ('04_model/walls.html#straighten_walls', 'uni3d/model/walls.py'),
+                                   'uni3d.model.walls.wall_feet': ('04_model/walls.html#wall_feet', 'uni3d/model/walls.py')},
             'uni3d.model.weights': { 'uni3d.model.weights.load': ('04_model/weights.html#load', 'uni3d/model/weights.py'),
                                      'uni3d.model.weights.save_model': ('04_model/weights.html#save_model', 'uni3d/model/weights.py')},
             'uni3d.scene.records': { 'uni3d.scene.records.Frame': ('02_scene/records.html#frame', 'uni3d/scene/records.py'),
@@ -755,4 +760,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'uni3d.use.reconstruct.reconstruct': ( '07_use/reconstruct.html#reconstruct',
                                                                               'uni3d/use/reconstruct.py'),
                                        'uni3d.use.reconstruct.sensor_depth': ( '07_use/reconstruct.html#sensor_depth',
-                                                                               'uni3d/use/reconstruct.py')}}}
+                                                                               'uni3d/use/reconstruct.py'),
+                                       'uni3d.use.reconstruct.without_specks': ( '07_use/reconstruct.html#without_specks',
+                                                                                 'uni3d/use/reconstruct.py')}}}

@@ -23,12 +23,13 @@ TAPS = (2, 5, 8, 11)  # the layers whose outputs are kept
 @cache
 def dinov2_weights(device: torch.device) -> dict[str, Tensor]:
     """The published weights (88 MB), downloaded on first use and read from Hugging Face's cache afterwards."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
     from safetensors.torch import load_file
 
     path = try_to_load_from_cache(REPOSITORY, "model.safetensors")
     if not isinstance(path, str):
         try:
+            get_hf_file_metadata(hf_hub_url(REPOSITORY, "model.safetensors"))  # fails at once; a download retries
             path = hf_hub_download(REPOSITORY, "model.safetensors")
         except Exception as error:
             raise InputError(

@@ -195,8 +195,8 @@ def _surface_loss(error: Tensor, weights: Tensor) -> Tensor:
 
 def dense_losses(dense: DenseOutput, targets: ImageTargets, config: ImageLossConfig) -> dict[str, Tensor]:
     """The per-pixel heads' losses."""
-    masks = F.avg_pool2d(targets.masks, 4) if config.points else targets.masks
-    shares = torch.einsum("btc,bthw->bchw", F.one_hot(targets.classes, len(CLASSES)).float(), masks)
+    shares = torch.einsum("btc,bthw->bchw", F.one_hot(targets.classes, len(CLASSES)).float(), targets.masks)
+    shares = F.avg_pool2d(shares, 4) if config.points else shares
     has_layout = (targets.layout_classes >= 0).float()
     classes = F.cross_entropy(dense.class_logits, shares)
     classes = classes + weighted_mean(

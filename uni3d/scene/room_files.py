@@ -81,7 +81,11 @@ def to_glb(room: Room, camera: Camera) -> bytes:
             process=False,
         )
         scene.add_geometry(geometry, node_name=name, geom_name=name)
-    return trimesh.exchange.gltf.export_glb(scene, include_normals=True)
+
+    def correct_aspect(tree: dict[str, Any]) -> None:  # trimesh writes the ratio of the angles, not of their tangents
+        tree["cameras"][0]["perspective"]["aspectRatio"] = camera.width / camera.fx * camera.fy / camera.height
+
+    return trimesh.exchange.gltf.export_glb(scene, include_normals=True, tree_postprocessor=correct_aspect)
 
 # %% ../../nbs/02_scene/03_room_files.ipynb #eed74741
 def to_html(room: Room) -> str:

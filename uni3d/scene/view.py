@@ -43,7 +43,7 @@ def coloured_meshes(room: Room) -> list[tuple[str, str, Mesh, np.ndarray]]:
     ]
 
 # %% ../../nbs/02_scene/02_view.ipynb #3045e6b2
-def orbit(points: np.ndarray, turn: float = 20.0, rise: float = 32.0) -> tuple[np.ndarray, np.ndarray]:
+def orbit(points: np.ndarray, turn: float = 0.0, rise: float = 32.0) -> tuple[np.ndarray, np.ndarray]:
     """A (4, 4) pose from which a 40° camera sees (N, 3) points, and the point it looks at. Degrees from +x, and up."""
     low, high = (points.min(0), points.max(0)) if len(points) else (np.zeros(3), np.ones(3))
     pose, centre = np.eye(4), (low + high) / 2
@@ -53,7 +53,7 @@ def orbit(points: np.ndarray, turn: float = 20.0, rise: float = 32.0) -> tuple[n
     return pose, centre
 
 # %% ../../nbs/02_scene/02_view.ipynb #34b9a48e
-def still(room: Room, width: int = 640, turn: float = 20.0, rise: float = 32.0) -> Image.Image:
+def still(room: Room, width: int = 640, turn: float = 0.0, rise: float = 32.0) -> Image.Image:
     """A shaded picture of the room without its ceiling, made with no browser and no GPU."""
     camera, shown = (
         Camera.from_fov(width, width * 3 // 4, 40),

@@ -58,7 +58,7 @@ SMALL_RECIPE = Recipe(
     SMALL,
     SetPlan(rooms=1500, views=4, volumes=1),
     SetPlan(rooms=60, views=2, volumes=2, split="validation"),
-    Schedule(steps=6000, batch=8, rate=2e-3, validate_every=500),
+    Schedule(steps=5500, batch=8, rate=2e-3, validate_every=500),
     Schedule(steps=3000, batch=1, rate=3e-3, weight_decay=0.01, warm_up=20, cool_down=0.6, validate_every=1000),
     ImageLossConfig(points=None, depth=5.0, smallest_thing=100),
     VolumeLossConfig(occupied_below=(3.0, 4.0, 7.0), distance=15.0, distance_quantile=0.35, surface_segments=True),

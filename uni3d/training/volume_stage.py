@@ -38,7 +38,7 @@ def training_depth(
     if not correction:
         return found
     found = pull_towards(found, true_depth[1::2, 1::2], rng.uniform(correction, 1))
-    return on_floor(found, frame.picture.camera) if frame.picture.camera.tilt else found
+    return on_floor(found, frame.picture.camera)
 
 # %% ../../nbs/06_training/03_volume_stage.ipynb #66c13c44
 class VolumeStage:

@@ -1,0 +1,80 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import uni3d
+from uni3d.data.catalogue import Stock
+from uni3d.data.views import room_frames
+from uni3d.use.reconstruct import SAMPLE, SAMPLE_FOV
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+TEST_DATA = Path(os.environ.get("UNI3D_TEST_DATA", Path(__file__).parents[2] / "shared"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def outside():
+    """Finds test data that may not be distributed with the project, or skips."""
+
+    def find(relative):
+        if not (TEST_DATA / relative).exists():
+            pytest.skip(f"needs {relative} in the folder that UNI3D_TEST_DATA names")
+        return TEST_DATA / relative
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def house(outside):
+    return outside("real/front3d/70f7c6c1-c48f-4106-bcef-40b80b84bbad")
+
+
+@pytest.fixture(scope="session")
+def frame():
+    """A generated view in the benchmark's look, with its volume."""
+    return next(room_frames(1, Stock(folder=None), lived_in=False))
+
+
+@pytest.fixture(scope="session")
+def model():
+    return uni3d.load(device="cpu")
+
+
+@pytest.fixture(scope="session")
+def scene(model):
+    return uni3d.reconstruct(SAMPLE, model, fov=SAMPLE_FOV)
+
+
+@pytest.fixture(scope="session")
+def saved(scene, tmp_path_factory):
+    return scene.save(tmp_path_factory.mktemp("scenes") / "sample")
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs the installed `uni3d` command in an empty folder."""
+
+    def run(*arguments, **environment):
+        program = Path(sys.executable).with_name("uni3d")
+        words = [str(word) for word in (program, *arguments)]
+        return subprocess.run(words, cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    return request.param

@@ -1,0 +1,23 @@
+"""The bundled model on real data, which it was neither trained nor tuned on."""
+
+import numpy as np
+from PIL import Image
+
+import uni3d
+
+
+def test_prq_on_real_front3d_frames(outside, model):
+    whole, lifted = uni3d.evaluate(outside("real/front3d"), model)
+    assert whole.frames == 13
+    assert whole.mean().prq >= 20
+    assert whole.mean().prq > lifted.mean().prq
+
+
+def test_depth_on_real_photos_beats_a_constant(outside, model):
+    errors, constant_errors = [], []
+    for path in sorted(outside("real/photos/sun").glob("rgb_*.png"))[:5]:
+        true = np.array(Image.open(path.with_name(path.name.replace("rgb", "depth")))) / 8000
+        valid, predicted = (true > 0.4) & (true < 6), uni3d.reconstruct(path, model, focal=529.5).depth
+        errors.append(abs(predicted[valid] / true[valid] - 1).mean())
+        constant_errors.append(abs(2.5 / true[valid] - 1).mean())
+    assert np.mean(errors) < 0.7 * np.mean(constant_errors)
