@@ -74,6 +74,7 @@ def test_exif_focal_length_is_used_only_if_plausible(millimetres, source, tmp_pa
         *({"focal": focal} for focal in (4.2, 0, -60, float("nan"), float("inf"))),
         *({"fov": fov} for fov in (0, 1.1, 170, 400)),
         *({"camera_height": height} for height in (0, -1, 150, float("nan"))),
+        *({"intrinsics": np.array([[60, 0, 32], [0, fy, 24], [0, 0, 1]])} for fy in (np.nan, 6000)),
         {"camera": "phone"},
         {"focal": 60, "fov": 60},
         {"intrinsics": np.array([[600, 0, 320], [0, 600, 240], [0, 0, 1]])},  # for another resolution
@@ -91,6 +92,7 @@ def test_implausible_cameras_are_refused(options):
         ("k.txt", "60 0 31.5\n0 61 23.5\n0 0 1\n"),
         ("k.txt", "\ufeff# from the lab\r\n60,\t0, 31.5\r\n\r\n0,61,23.5\r\n0,0,1"),
         ("k.txt", "60 0 31.5 0\n0 61 23.5 0\n0 0 1 0\n0 0 0 1"),
+        ("k.csv", '"60","0","31.5"\n"0","61","23.5"\n"0","0","1"'),
         ("k.json", "\ufeff" + json.dumps([[60, 0, 31.5], [0, 61, 23.5], [0, 0, 1]])),
     ],
 )

@@ -36,7 +36,9 @@ def read_settings(start: Path | None = None) -> Settings:
         parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#", ";"), default_section="")
         with reading(path, "settings"):
             parser.read_string(path.read_text("utf-8-sig"))
-        values |= {key: value.strip("\"'") for key, value in (parser["uni3d"].items() if "uni3d" in parser else ())}
+        values |= {
+            key: value.strip("\"'") for key, value in (parser["uni3d"].items() if "uni3d" in parser else ()) if value
+        }
     if unknown := set(values) - {field.name for field in fields(Settings)}:
         raise InputError(f"{path}: unknown setting {min(unknown)!r}; there are data, runs, device and preset")
     return Settings(

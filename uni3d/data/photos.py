@@ -88,7 +88,7 @@ def read_intrinsics(path: str | Path) -> np.ndarray:
             return np.load(file).astype(float)
         if file.suffix.lower() == ".json":
             return np.array(json.loads(file.read_bytes()), float)
-        return np.loadtxt([re.sub("[,;]", " ", line) for line in file.read_text("utf-8-sig").splitlines()])
+        return np.loadtxt([re.sub('[,;"]', " ", line) for line in file.read_text("utf-8-sig").splitlines()])
 
 
 def camera_from_matrix(width: int, height: int, intrinsics: str | Path | np.ndarray) -> Camera:
@@ -96,9 +96,15 @@ def camera_from_matrix(width: int, height: int, intrinsics: str | Path | np.ndar
     name, matrix = (
         ("intrinsics", intrinsics) if isinstance(intrinsics, np.ndarray) else (intrinsics, read_intrinsics(intrinsics))
     )
-    if matrix.shape not in ((3, 3), (4, 4)) or not np.allclose(matrix[2, :3], (0, 0, 1)):
-        raise InputError(f"{name}: expected the rows 'fx 0 cx', '0 fy cy' and '0 0 1' of a 3x3 or 4x4 matrix")
+    if (
+        matrix.shape not in ((3, 3), (4, 4))
+        or not np.isfinite(matrix).all()
+        or not np.allclose(matrix[2, :3], (0, 0, 1))
+    ):
+        raise InputError(f"{name}: expected numbers in the rows 'fx 0 cx', '0 fy cy' and '0 0 1' (3x3 or 4x4)")
     fx, fy, cx, cy = map(float, matrix[[0, 1, 0, 1], [0, 1, 2, 2]])
+    if not 0.5 * fx < fy < 2 * fx:
+        raise InputError(f"{name}: the focal lengths {fx:g} and {fy:g} must be positive and about equal")
     if not (0.25 < cx / width < 0.75 and 0.25 < cy / height < 0.75):
         raise InputError(f"{name}: the principal point ({cx:g}, {cy:g}) does not fit a picture of {width}x{height}")
     return Camera(width, height, fx, fy, cx, cy)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gather_convolve', 'gather_correlate', 'reverse_table', 'SparseConv', 'GenerativeConv', 'InstanceNorm', 'SparseReLU']
 
-# %% ../../nbs/04_model/12_sparse_layers.ipynb #85d43ca6
+# %% ../../nbs/04_model/12_sparse_layers.ipynb #c24e58e7
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kernels import tiled_convolve, tiled_correlate
+from .kernels import NarrowNorm, tiled_convolve, tiled_correlate
 from .sparse import Sites, SparseTensor, tap_offsets
 
 # %% ../../nbs/04_model/12_sparse_layers.ipynb #caacf776
@@ -132,11 +132,11 @@ class InstanceNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels)) if affine else None
 
     def _normalise(self, rows: Tensor) -> Tensor:
-        return (
-            torch.batch_norm(rows, self.weight, self.bias, None, None, True, 0.0, self.eps, False)
-            if len(rows)
-            else rows
-        )
+        if not len(rows):
+            return rows
+        if rows.is_cpu and rows.dtype == torch.float32 and rows.shape[1] < 16 and self.weight is not None:
+            return NarrowNorm.apply(rows, self.weight, self.bias, self.eps)
+        return torch.batch_norm(rows, self.weight, self.bias, None, None, True, 0.0, self.eps, False)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         if x.sites.samples == 1:  # spares two copies

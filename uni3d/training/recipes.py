@@ -59,10 +59,10 @@ SMALL_RECIPE = Recipe(
     SetPlan(rooms=1500, views=4, volumes=1),
     SetPlan(rooms=60, views=2, volumes=2, split="validation"),
     Schedule(steps=5500, batch=8, rate=2e-3, validate_every=500),
-    Schedule(steps=3000, batch=1, rate=3e-3, weight_decay=0.01, warm_up=20, cool_down=0.6, validate_every=1000),
+    Schedule(steps=2400, batch=1, rate=3e-3, weight_decay=0.01, warm_up=20, cool_down=0.6, validate_every=1200),
     ImageLossConfig(points=None, depth=5.0, smallest_thing=100),
     VolumeLossConfig(occupied_below=(3.0, 4.0, 7.0), distance=15.0, distance_quantile=0.35, surface_segments=True),
-    guided=0.1,
+    guided=0.125,
     correction=0.7,
 )
 TOY_RECIPE = replace(  # the same code in under a minute; it learns its two frames and nothing else
