@@ -26,7 +26,10 @@ def seconds(work: Callable[..., object], *arguments: object, **options: object) 
 
 def report(title: str, times: list[float]) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
-    print(f"{title:44} median {statistics.median(times):.2f} s, worst {max(times):.2f} s of {len(times)}; peak so far {peak:.2f} GB")
+    print(
+        f"{title:44} median {statistics.median(times):.2f} s, worst {max(times):.2f} s of {len(times)}; "
+        f"peak so far {peak:.2f} GB"
+    )
 
 
 def time_library(title: str, pictures: list[Path], folder: Path, fov: float) -> None:
@@ -52,9 +55,20 @@ def main() -> None:
         time_library("warm", options.pictures, folder, options.fov)
         Image.open(options.pictures[0]).convert("RGB").resize((4032, 3024)).save(folder / "large.jpg")
         time_library("warm, 12 megapixels", [folder / "large.jpg"] * 3, folder, options.fov)
-        command = [Path(sys.executable).with_name("uni3d"), "reconstruct", options.pictures[0], "--out", folder, "--device", "cpu"]
+        command = [
+            Path(sys.executable).with_name("uni3d"),
+            "reconstruct",
+            options.pictures[0],
+            "--out",
+            folder,
+            "--device",
+            "cpu",
+        ]
         environment = os.environ | {"OMP_NUM_THREADS": "2"}
-        report("command line, from a cold start", [seconds(subprocess.run, command, env=environment, check=True, capture_output=True) for _ in range(3)])
+        report(
+            "command line, from a cold start",
+            [seconds(subprocess.run, command, env=environment, check=True, capture_output=True) for _ in range(3)],
+        )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ def time_width(table: torch.Tensor, channels: int) -> None:
 
     def time_path(name: str, convolve: Callable[..., object], correlate: Callable[..., object]) -> None:
         forward = milliseconds(lambda: convolve(features, table, kernel))
-        both = 2 * forward + milliseconds(lambda: correlate(features, table, features))  # the input's gradient is a convolution
+        both = 2 * forward + milliseconds(
+            lambda: correlate(features, table, features)
+        )  # the input's gradient is a convolution
         print(f"{channels} channels, {name:11} forward {forward:5.1f} ms, with both gradients {both:6.1f} ms")
 
     time_path("tuned", tiled_convolve, tiled_correlate)
@@ -33,7 +35,9 @@ def main() -> None:
     torch.set_num_threads(2)
     volume = next(room_frames(1, Stock(folder=None), lived_in=False)).volume
     sites = Sites.of(F.pad(torch.from_numpy(volume.coords[volume.distance < 3]), (1, 0)), samples=1)
-    print(f"{len(sites):,} voxels; neighbour table {milliseconds(lambda: Sites(sites.keys, 1).neighbours(-1, 3)):.1f} ms")
+    print(
+        f"{len(sites):,} voxels; neighbour table {milliseconds(lambda: Sites(sites.keys, 1).neighbours(-1, 3)):.1f} ms"
+    )
     for channels in (16, 32):
         time_width(sites.neighbours(-1, 3), channels)
 

@@ -54,7 +54,9 @@ def test_the_first_pixel_wins_a_shared_voxel():
 
 
 def test_lifted_true_depth_lies_on_the_true_surface(frame):
-    voxels = true_positions(torch.from_numpy(frame.image.depth), frame.picture.camera)[10:-10, 10:-10].long().flatten(0, 1)
+    voxels = (
+        true_positions(torch.from_numpy(frame.image.depth), frame.picture.camera)[10:-10, 10:-10].long().flatten(0, 1)
+    )
     assert frame.volume.dense(frame.volume.distance, 12)[*voxels[voxels[:, 2] < 220].T].max() < 0.87
 
 

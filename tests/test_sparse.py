@@ -130,7 +130,9 @@ def test_tuned_kernels_equal_the_plain_ones_on_many_rows():
 @given(st.integers(3, 3000), st.integers(1, 15), seeds)
 def test_the_narrow_norm_equals_torchs(count, width, seed):
     torch.manual_seed(seed)
-    leaves = [each.requires_grad_() for each in (torch.randn(count, width) + 30, torch.randn(width), torch.randn(width))]
+    leaves = [
+        each.requires_grad_() for each in (torch.randn(count, width) + 30, torch.randn(width), torch.randn(width))
+    ]
     rows, weight, bias = (each.double() for each in leaves)
     results = NarrowNorm.apply(*leaves, 1e-8), F.batch_norm(rows, None, None, weight, bias, True, eps=1e-8).float()
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

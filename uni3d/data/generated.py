@@ -10,7 +10,7 @@ import json
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -42,7 +42,8 @@ def save_generated(path: Path, frame: Frame) -> None:
     }
     if volume is not None:
         assert volume.weights is not None
-        columns = [*volume.coords.T, volume.distance * _STEPS, volume.classes, volume.instances, volume.weights]
+        weights = volume.weights[*volume.coords.T]
+        columns = [*volume.coords.T, volume.distance * _STEPS, volume.classes, volume.instances, weights]
         arrays |= {
             "voxels": np.stack([column.astype(np.uint8) for column in columns]),
             "truncation": np.array(volume.truncation),
@@ -62,7 +63,8 @@ def load_generated(path: Path, with_volume: bool = True) -> Frame:
         if with_volume and "voxels" in file:
             rows = file["voxels"]
             distance = (rows[3] + np.float32(0.5)) / _STEPS  # mid-step, so "below 1" and "below 3" are kept exactly
-            volume = PanopticVolume(rows[:3].T, distance, rows[4], rows[5], float(file["truncation"]), rows[6])
+            volume = PanopticVolume(rows[:3].T, distance, rows[4], rows[5], float(file["truncation"]))
+            volume = replace(volume, weights=volume.dense(rows[6], 1))
     return Frame(
         f"{path.parent.name}/{path.stem}",
         picture,

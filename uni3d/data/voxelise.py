@@ -99,6 +99,7 @@ def voxelise(stage: Stage, camera: Camera, pose: np.ndarray) -> PanopticVolume:
     corners = to_index(transform(np.linalg.inv(pose), stage.mesh.vertices))[stage.mesh.faces]
     coords, distance, face = distance_field(corners, frustum_mask(camera))
     on_surface, classes = distance < 1, stage.classes[face]
-    weights = np.where(distance < 3, np.where(classes < WALL, 10, 5), 2).astype(np.uint8)
+    weights = np.ones((SIDE,) * 3, np.uint8)
+    weights[*coords.T] = np.where(distance < 3, np.where(classes < WALL, 10, 5), 2)
     instances = ((stage.segment[face] + 1) * on_surface).astype(np.int16)
     return PanopticVolume(coords, distance, classes * on_surface, instances, TRUNCATION, weights)

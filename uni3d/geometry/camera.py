@@ -73,6 +73,10 @@ class Camera:
         cx, cy = (self.cx + 0.5) * sx - 0.5, (self.cy + 0.5) * sy - 0.5
         return replace(self, width=width, height=height, fx=self.fx * sx, fy=self.fy * sy, cx=cx, cy=cy)
 
+    def sees_as(self, other: "Camera") -> bool:
+        """Whether two cameras have the same view, whatever their numbers of pixels and their poses."""
+        return np.allclose(self.resized(2, 2).rays(), other.resized(2, 2).rays(), atol=1e-4)
+
     def rays(self) -> np.ndarray:
         """(H, W, 3) float32, camera frame: each pixel's direction, scaled to z = 1."""
         rays = np.ones((self.height, self.width, 3), np.float32)

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..basics.downloads import pretrained_weights
 from ..geometry.camera import FRONT3D_CAMERA, Camera, floor_nearness
 from .dinov2 import TAPS, WIDTH, dinov2_tokens, normalise
 from .pixel_decoder import as_tokens, resize, sine_position
@@ -39,6 +40,16 @@ class PictureBatch:
         pixels = torch.from_numpy(np.stack([picture.pixels for picture in pictures])).to(device)
         return cls(pixels.permute(0, 3, 1, 2), [picture.camera for picture in pictures])
 
+    @classmethod
+    def join(cls, batches: Sequence["PictureBatch"], device: torch.device | str = "cpu") -> "PictureBatch":
+        """One batch from several, on a device."""
+        tokens = [batch.tokens for batch in batches if batch.tokens is not None]
+        return cls(
+            torch.cat([batch.pixels for batch in batches]).to(device),
+            [camera for batch in batches for camera in batch.cameras],
+            torch.cat(tokens).to(device) if tokens else None,
+        )
+
 
 @dataclass(frozen=True)
 class BackboneOutput:
@@ -59,14 +70,19 @@ class ResNetBackbone(nn.Module):
         from torchvision.ops import FrozenBatchNorm2d
 
         super().__init__()
-        net = resnet50(norm_layer=FrozenBatchNorm2d)
-        self.stem = nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool)
-        self.stages = nn.ModuleList([net.layer1, net.layer2, net.layer3, net.layer4])
+        self.net = resnet50(norm_layer=FrozenBatchNorm2d)
+        del self.net.fc
+
+    def load_imagenet(self) -> None:
+        """Start from torchvision's ImageNet weights (102 MB), downloaded on first use."""
+        weights = pretrained_weights("timm/resnet50.tv_in1k")
+        self.net.load_state_dict({name: weights[name] for name in self.net.state_dict()})
 
     def forward(self, batch: PictureBatch) -> BackboneOutput:
-        rows, columns = batch.pixels.shape[2:]
-        maps = [self.stem(F.pad(normalise(batch.pixels), (0, -columns % self.multiple, 0, -rows % self.multiple)))]
-        for stage in self.stages:
+        net, (rows, columns) = self.net, batch.pixels.shape[2:]
+        padded = F.pad(normalise(batch.pixels), (0, -columns % self.multiple, 0, -rows % self.multiple))
+        maps = [net.maxpool(net.bn1(net.conv1(padded)).relu())]
+        for stage in (net.layer1, net.layer2, net.layer3, net.layer4):
             maps.append(stage(maps[-1]))
         return BackboneOutput(maps[1:])
 
@@ -118,12 +134,13 @@ class DinoBackbone(nn.Module):
 
     def forward(self, batch: PictureBatch) -> BackboneOutput:
         tokens = dinov2_tokens(batch.pixels) if batch.tokens is None else batch.tokens.float()
-        tokens = tokens * F.dropout(torch.ones_like(tokens[:, :1, :1]), 0.1, self.training)  # whole channels
         meaning = self.project(tokens).permute(0, 3, 1, 2)
         colour = self.colour(normalise(batch.pixels).contiguous(memory_format=torch.channels_last))
         floor_logits = self.floor((colour + resize(self.floor_context(meaning), colour.shape[2:])).relu())
-        planes = torch.stack([camera_planes(camera) for camera in batch.cameras]).to(colour)
-        is_floor = (floor_logits.detach().sigmoid() * 1.1 - 0.05).clamp(0, 1)  # so that faint doubts do not add up
+        planes = torch.stack([camera_planes(camera) for camera in batch.cameras]).to(colour.device)
+        is_floor = (floor_logits.detach().float().sigmoid() * 1.1 - 0.05).clamp(
+            0, 1
+        )  # so that faint doubts do not add up
         nearness, chance = floor_contact(is_floor, planes[:, :1])
         contact = -(nearness.clamp(0.1, 1.5) * TYPICAL_DEPTH).log() * chance
         nearest = -F.max_pool2d(-contact, (1, 9), 1, (0, 4))  # a table is as near as its legs

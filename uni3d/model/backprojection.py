@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..geometry.camera import Camera
-from ..geometry.grid import FAR, NEAR, ORIGIN, SIDE, VOXEL, to_index
-from .config import ModelConfig
+from ..geometry.grid import FAR, NEAR, ORIGIN, SIDE, VOXEL, centred_origin, to_index
+from .config import ImageConfig, VolumeConfig
 from .pixel_decoder import PixelFeatures
 from .segmentation import Segmentation
 from .sparse import Sites, SparseTensor, site_keys
@@ -32,18 +32,14 @@ def true_positions(depth: Tensor, camera: Camera, stride: int = 1) -> Tensor:
 def authors_positions(depth: Tensor, camera: Camera, stride: int = 1) -> Tensor:
     """The same in the authors' release: the frustum's bounding box is centred in the grid, and pixels are corners."""
 
-    def rays(u: Tensor, v: Tensor) -> Tensor:
-        x, y = torch.meshgrid((u - camera.cx) / camera.fx, (v - camera.cy) / camera.fy, indexing="xy")
-        return torch.stack([x, y, torch.ones_like(x)], dim=2)
-
-    voxel, (rows, columns) = VOXEL * stride, depth.shape[-2:]
-    edges = rays(depth.new_tensor([0, camera.width]), depth.new_tensor([0, camera.height])).flatten(0, 1)
-    low, high = (torch.cat([edges * NEAR, edges * FAR]) / voxel).aminmax(dim=0)
+    rows, columns = depth.shape[-2:]
     u, v = (
         torch.arange(count, device=depth.device) * (size / count)
         for count, size in ((columns, camera.width), (rows, camera.height))
     )
-    return rays(u, v) * depth[..., None] / voxel - low + ((SIDE // stride - (high - low).ceil()) / 2).floor()
+    x, y = torch.meshgrid((u - camera.cx) / camera.fx, (v - camera.cy) / camera.fy, indexing="xy")
+    points = torch.stack([x, y, torch.ones_like(x)], dim=2) * depth[..., None]
+    return points / (VOXEL * stride) + depth.new_tensor(centred_origin(camera, stride))
 
 # %% ../../nbs/04_model/13_backprojection.ipynb #1e5113ef
 @dataclass(frozen=True)
@@ -89,22 +85,26 @@ def depth_layers(found: Segmentation) -> tuple[Tensor, Tensor]:
 class Lifted:
     """The 3D network's inputs."""
 
-    inputs: list[SparseTensor]  # at 256³: the distance code, the mask and depth features, the class map
+    inputs: list[
+        SparseTensor
+    ]  # at 256³: the distance code, the mask and depth features, the class map; each if it is switched on
     levels: list[SparseTensor]  # F3, F2 and F1 at 128³, 64³ and 32³; none for a single-scale model
 
 
 class BackProjection(nn.Module):
     """Section 3.2.1: carries the image network's maps into the grid, at four scales."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, image: ImageConfig, volume: VolumeConfig) -> None:
         super().__init__()
-        self.authors = config.volume.authors_alignment
-        widths, squeeze = (
-            [2 * config.image.feature_width] + [config.image.width] * 3 * config.volume.multi_scale,
-            config.volume.squeeze,
+        self.config, self.authors = volume, volume.authors_alignment
+        fine = (volume.lift_mask_features + volume.lift_depth_features) * image.feature_width
+        widths = [fine] + [image.width] * 3 * volume.multi_scale
+        narrowed = [(volume.squeeze or width) if width else 0 for width in widths]
+        self.squeeze = nn.ModuleList(
+            nn.Conv2d(width, volume.squeeze, 1) if volume.squeeze and width else nn.Identity() for width in widths
         )
-        self.squeeze = nn.ModuleList(nn.Conv2d(width, squeeze, 1) if squeeze else nn.Identity() for width in widths)
-        self.widths = [squeeze or width for width in widths]
+        inputs = (2 * volume.lift_distance, narrowed[0], len(CLASSES) * volume.lift_classes)
+        self.input_widths, self.level_widths = [width for width in inputs if width], narrowed[1:]
 
     def positions(self, depth: Tensor, camera: Camera, stride: int = 1) -> Tensor:
         """In this model's alignment."""
@@ -128,25 +128,29 @@ class BackProjection(nn.Module):
         signed = lifted.step + (lifted.fraction if self.authors else 0.5 - lifted.fraction)
         return SparseTensor(lifted.sites, torch.stack([signed.sign(), signed.abs()], dim=1))
 
+    def lift_level(self, depths: Tensor, cameras: Sequence[Camera], level: int) -> Lift:
+        """(B, L, h, w) depths, thinned out, into the grid of side 256/2^level."""
+        stride = 2**level
+        positions = torch.stack([self.positions(*each, stride) for each in zip(depths, cameras, strict=True)])
+        valid = (depths >= NEAR) & (depths <= FAR) & (positions > -4).all(4) & (positions < SIDE // stride + 4).all(4)
+        return lift(positions[:, :, ::stride, ::stride], valid[:, :, ::stride, ::stride], 3 - level)
+
     def forward(self, features: PixelFeatures, found: Sequence[Segmentation], cameras: Sequence[Camera]) -> Lifted:
         depths, class_maps = (torch.stack(each) for each in zip(*map(depth_layers, found), strict=True))
-        size, padded = depths.shape[2:], [2 * side for side in features.mask.shape[2:]]
-        maps, lifts, carried = [torch.cat([features.mask, features.depth], dim=1), *features.levels[::-1]], [], []
-        for level, squeeze in enumerate(self.squeeze):
-            stride = 2**level
-            positions = torch.stack(
-                [self.positions(depth, camera, stride) for depth, camera in zip(depths, cameras, strict=True)]
-            )
-            valid = (
-                (depths >= NEAR) & (depths <= FAR) & (positions > -4).all(4) & (positions < SIDE // stride + 4).all(4)
-            )
-            lifts.append(lift(positions[:, :, ::stride, ::stride], valid[:, :, ::stride, ::stride], 3 - level))
-            seen = self.sample(squeeze(maps[level]), size, padded, stride)[:, None]
-            carried.append(
-                lifts[-1].carry(F.pad(seen, (0, 0, 0, 0, 0, 0, 0, depths.shape[1] - 1)))
-            )  # nothing hidden has features
-        classes = self.sample(class_maps.flatten(0, 1), size, size).unflatten(0, depths.shape[:2])
-        return Lifted([self.distance_code(lifts[0]), carried[0], lifts[0].carry(classes)], carried[1:])
+        config, size, padded = self.config, depths.shape[2:], [2 * side for side in features.mask.shape[2:]]
+        lifts = [self.lift_level(depths, cameras, level) for level in range(len(self.squeeze))]
+
+        def carried(level: int, maps: Tensor) -> SparseTensor:
+            seen = self.sample(self.squeeze[level](maps), size, padded, 2**level)[:, None]
+            return lifts[level].carry(F.pad(seen, (0, 0) * 3 + (0, depths.shape[1] - 1)))  # nothing hidden has features
+
+        inputs = [self.distance_code(lifts[0])] if config.lift_distance else []
+        if fine := [features.mask] * config.lift_mask_features + [features.depth] * config.lift_depth_features:
+            inputs.append(carried(0, torch.cat(fine, dim=1)))
+        if config.lift_classes:
+            classes = self.sample(class_maps.flatten(0, 1), size, size).unflatten(0, depths.shape[:2])
+            inputs.append(lifts[0].carry(classes))
+        return Lifted(inputs, [carried(level, features.levels[-level]) for level in range(1, len(lifts))])
 
 # %% ../../nbs/04_model/13_backprojection.ipynb #62c98502
 def lifted_volume(depth: np.ndarray, classes: np.ndarray, instances: np.ndarray, camera: Camera) -> PanopticVolume:

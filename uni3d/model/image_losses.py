@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['ImageLossConfig', 'segment_keys', 'ImageTargets', 'image_targets', 'sample_points', 'dice_loss', 'match',
-           'uncertain_points', 'mask_loss', 'depth_loss', 'set_losses', 'weighted_mean', 'dense_losses', 'image_losses']
+           'uncertain_points', 'mask_loss', 'depth_loss', 'Totals', 'set_losses', 'weighted_mean', 'dense_losses',
+           'image_losses']
 
 # %% ../../nbs/04_model/06_image_losses.ipynb #1cb2f592
 from collections.abc import Sequence
@@ -32,6 +33,7 @@ class ImageLossConfig:
     depth: float = 2.0
     points: int | None = 12_544  # sampled per mask; None compares every cell of the 1/4 map
     smallest_thing: int = 200  # pixels
+    nearest_depth: bool = True  # a cell's true depth is one pixel's; otherwise each segment has its own mean there
     dense_classes: float = 4.0  # these two only with dense heads
     dense_depth: float = 20.0
 
@@ -48,10 +50,11 @@ class ImageTargets:
     keys: Tensor  # (T,) as in `segment_keys`
     classes: Tensor  # (T,)
     masks: Tensor  # (T, H, W) with sampled points, else (T, H/4, W/4): the share of each cell
-    log_depths: Tensor  # (T, H/4, W/4): the mean over the segment's own pixels in each cell
+    log_depths: Tensor  # (T, H/4, W/4) log metres
     measured: Tensor  # (T, H/4, W/4): the share of each cell that is this segment and has a depth
     layout_classes: Tensor  # (H/4, W/4): 0 wall, 1 floor, 2 ceiling, -1 unknown
     layout_log_depth: Tensor  # (H/4, W/4)
+    points: Tensor  # (3.25·P, 2) uniform in -1..1, for a loss with P sampled points
 
     @classmethod
     def stack(cls, items: Sequence["ImageTargets"], device: torch.device | str = "cpu") -> "ImageTargets":
@@ -64,7 +67,7 @@ class ImageTargets:
         )
 
 
-def image_targets(image: PanopticImage, config: ImageLossConfig, multiple: int = 16) -> ImageTargets:
+def image_targets(image: PanopticImage, config: ImageLossConfig, multiple: int = 16, seed: int = 0) -> ImageTargets:
     """The targets of one picture, padded at the bottom and right to a `multiple`, as the picture is."""
     keys = segment_keys(image.classes, image.instances)
     unique, first, counts = np.unique(keys, return_index=True, return_counts=True)
@@ -78,8 +81,10 @@ def image_targets(image: PanopticImage, config: ImageLossConfig, multiple: int =
         return F.avg_pool2d(values[:, None], 4)[:, 0]
 
     masks, depth = padded(keys == unique[kept, None, None]), padded(image.depth)
-    measured = cells(masks * (depth > 0))
-    log_depths = cells(masks * depth.where(depth > 0, 1).log()) / measured.clamp(min=1e-3)
+    shrink = (lambda values: values[:, ::4, ::4]) if config.nearest_depth else cells
+    measured = shrink(masks * (depth > 0))
+    log_depths = shrink(masks * depth.where(depth > 0, 1).log()) / measured.clamp(min=1e-3)
+    points = torch.rand(13 * (config.points or 0) // 4, 2, generator=torch.Generator().manual_seed(seed)) * 2 - 1
     layout_classes, layout_depth = torch.full(depth.shape, -1), torch.ones_like(depth)
     if image.layout_depth is not None and image.layout_classes is not None:
         layout_classes, layout_depth = (
@@ -94,6 +99,7 @@ def image_targets(image: PanopticImage, config: ImageLossConfig, multiple: int =
         measured.half(),
         layout_classes[2::4, 2::4].to(torch.int8),
         cells(layout_depth.log()[None])[0],
+        points,
     )
 
 # %% ../../nbs/04_model/06_image_losses.ipynb #e56fbe81
@@ -114,7 +120,7 @@ def match(output: ImageOutput, prediction: Prediction, targets: ImageTargets, co
 
     logits, masks = output.mask_logits(prediction.mask_kernels), targets.masks
     if config.points:
-        points = torch.rand(len(masks), config.points, 2, device=masks.device) * 2 - 1
+        points = targets.points[:, : config.points]
         logits, masks = sample_points(logits, points), sample_points(masks, points)
     logits, masks = logits.flatten(2), masks.flatten(2)
     chance = logits.sigmoid()
@@ -130,19 +136,18 @@ def match(output: ImageOutput, prediction: Prediction, targets: ImageTargets, co
 
 # %% ../../nbs/04_model/06_image_losses.ipynb #3dd585e3
 @torch.no_grad()
-def uncertain_points(logits: Tensor, count: int) -> Tensor:
-    """(M, count, 2) for (M, 1, h, w) masks: three quarters where the mask is least sure, the rest anywhere."""
-    points = torch.rand(len(logits), 3 * count + count // 4, 2, device=logits.device) * 2 - 1
+def uncertain_points(logits: Tensor, points: Tensor, count: int) -> Tensor:
+    """`count` of each (1, h, w) mask's 3.25·count points: three quarters where it is least sure, the rest anywhere."""
     doubt = -sample_points(logits, points[:, : 3 * count])[:, 0].abs()
     chosen = points.take_along_dim(doubt.topk(count - count // 4).indices[..., None], dim=1)
     return torch.cat([chosen, points[:, 3 * count :]], dim=1)
 
 
-def mask_loss(logits: Tensor, masks: Tensor, config: ImageLossConfig) -> Tensor:
+def mask_loss(logits: Tensor, masks: Tensor, points: Tensor, config: ImageLossConfig) -> Tensor:
     """(M,) weighted BCE plus dice of M matched (h, w) masks."""
     logits, masks = logits[:, None], masks[:, None]
     if config.points:
-        points = uncertain_points(logits, config.points)
+        points = uncertain_points(logits, points, config.points)
         logits, masks = sample_points(logits, points), sample_points(masks, points)
     logits, masks = logits.flatten(1), masks.flatten(1)
     chance, bce = logits.sigmoid(), F.binary_cross_entropy_with_logits(logits, masks, reduction="none").mean(1)
@@ -160,8 +165,16 @@ def depth_loss(depths: Tensor, true_log_depths: Tensor, measured: Tensor) -> Ten
     return mean(error.square()) - mean(error).square() + (mean((1 - (-error).exp()).square()) + 1e-12).sqrt()
 
 # %% ../../nbs/04_model/06_image_losses.ipynb #65ba0233
+@dataclass(frozen=True)
+class Totals:
+    """The size of a whole optimiser step."""
+
+    pictures: int
+    segments: int  # that get a query
+
+
 def set_losses(
-    output: ImageOutput, prediction: Prediction, targets: ImageTargets, config: ImageLossConfig
+    output: ImageOutput, prediction: Prediction, targets: ImageTargets, config: ImageLossConfig, totals: Totals
 ) -> dict[str, Tensor]:
     """Equations 4 and 5 for one layer's prediction."""
     matched = match(output, prediction, targets, config)
@@ -171,17 +184,19 @@ def set_losses(
     class_weights = torch.tensor([1.0] * NO_OBJECT + [config.no_object], device=real.device)
     logits = output.mask_logits(prediction.mask_kernels.take_along_dim(chosen, dim=1))[real]
     depths = output.depths(prediction.depth_kernels.take_along_dim(chosen, dim=1), targets.classes)[real]
-    count = max(len(logits), 1)
+    points, count = targets.points[real.nonzero()[:, 0]], max(totals.segments, 1)
+    class_loss = F.cross_entropy(prediction.class_logits.mT, labels, class_weights, reduction="sum")
+    class_count = totals.segments + config.no_object * (totals.pictures * labels.shape[1] - totals.segments)
     return {
-        "class": config.classes * F.cross_entropy(prediction.class_logits.mT, labels, class_weights),
-        "mask": mask_loss(logits, targets.masks[real], config).sum() / count,
+        "class": config.classes * class_loss / class_count,
+        "mask": mask_loss(logits, targets.masks[real], points, config).sum() / count,
         "depth": config.depth * depth_loss(depths, targets.log_depths[real], targets.measured[real]).sum() / count,
     }
 
 # %% ../../nbs/04_model/06_image_losses.ipynb #133ff285
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
-    """0 when nothing has weight."""
-    return (values * weights).sum() / weights.sum().clamp(min=1e-6)
+    """(B,) means of (B, h, w) maps. A picture with only a few weighted cells counts for less, and with none for 0."""
+    return (values * weights).sum((1, 2)) / weights.sum((1, 2)).clamp(min=0.1 * weights[0].numel())
 
 
 def _surface_loss(error: Tensor, weights: Tensor) -> Tensor:
@@ -194,25 +209,29 @@ def _surface_loss(error: Tensor, weights: Tensor) -> Tensor:
 
 
 def dense_losses(dense: DenseOutput, targets: ImageTargets, config: ImageLossConfig) -> dict[str, Tensor]:
-    """The per-pixel heads' losses."""
+    """The per-pixel heads' losses, summed over the pictures."""
     shares = torch.einsum("btc,bthw->bchw", F.one_hot(targets.classes, len(CLASSES)).float(), targets.masks)
     shares = F.avg_pool2d(shares, 4) if config.points else shares
     has_layout = (targets.layout_classes >= 0).float()
-    classes = F.cross_entropy(dense.class_logits, shares)
+    classes = F.cross_entropy(dense.class_logits, shares, reduction="none").mean((1, 2))
     classes = classes + weighted_mean(
         F.cross_entropy(dense.layout_logits, targets.layout_classes.clamp(min=0), reduction="none"), has_layout
     )
     if dense.floor_logits is not None:
-        classes = classes + 3 * F.binary_cross_entropy_with_logits(dense.floor_logits[:, 0], shares[:, FLOOR])
+        floor = F.binary_cross_entropy_with_logits(dense.floor_logits[:, 0], shares[:, FLOOR], reduction="none")
+        classes = classes + 3 * floor.mean((1, 2))
     things = targets.measured * (targets.classes < WALL)[..., None, None]
     thing_depth = (things * targets.log_depths).sum(1) / things.sum(1).clamp(min=1e-3)
     depth = 0.5 * _surface_loss(dense.log_depths[:, 0] - thing_depth, things.sum(1))
     depth = depth + _surface_loss(dense.log_depths[:, 1] - targets.layout_log_depth, has_layout)
-    return {"dense class": config.dense_classes * classes, "dense depth": config.dense_depth * depth}
+    return {"dense class": config.dense_classes * classes.sum(), "dense depth": config.dense_depth * depth.sum()}
 
 # %% ../../nbs/04_model/06_image_losses.ipynb #164c7105
-def image_losses(output: ImageOutput, targets: ImageTargets, config: ImageLossConfig) -> dict[str, Tensor]:
+def image_losses(
+    output: ImageOutput, targets: ImageTargets, config: ImageLossConfig, totals: Totals
+) -> dict[str, Tensor]:
     """Every term, weighted; the set losses are summed over the layers, each matched by itself."""
-    layers = [set_losses(output, prediction, targets, config) for prediction in output.predictions]
+    layers = [set_losses(output, prediction, targets, config, totals) for prediction in output.predictions]
     losses = {name: torch.stack([layer[name] for layer in layers]).sum() for name in layers[0]}
-    return losses | (dense_losses(output.dense, targets, config) if output.dense else {})
+    dense = dense_losses(output.dense, targets, config) if output.dense else {}
+    return losses | {name: loss / totals.pictures for name, loss in dense.items()}

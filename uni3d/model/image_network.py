@@ -7,7 +7,8 @@ __all__ = ['DenseOutput', 'DenseHeads', 'ImageOutput', 'ImageNetwork']
 
 # %% ../../nbs/04_model/05_image_network.ipynb #d90bd3fb
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +40,7 @@ class DenseHeads(nn.Module):
         nn.init.zeros_(self.head.weight)
 
     def forward(self, finest: Tensor, backbone: BackboneOutput) -> DenseOutput:
-        classes, layout, free, trust = self.head(finest).contiguous().split(self.sizes, dim=1)
+        classes, layout, free, trust = self.head(finest).float().contiguous().split(self.sizes, dim=1)
         from_floor = 0 if backbone.contact is None else trust * backbone.contact
         return DenseOutput(
             classes, layout, math.log(TYPICAL_DEPTH) + 0.25 * free + 0.5 * from_floor, backbone.floor_logits
@@ -69,6 +70,15 @@ class ImageOutput:
         return self.max_depth * logits.sigmoid()
 
 # %% ../../nbs/04_model/05_image_network.ipynb #721941aa
+def _as_float(value: Any) -> Any:
+    """Every tensor in a record as float32: after mixed precision, depths and losses need all their digits."""
+    if isinstance(value, list):
+        return [_as_float(item) for item in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: _as_float(item) for name, item in vars(value).items()})
+    return value.float() if isinstance(value, Tensor) else value
+
+
 class ImageNetwork(nn.Module):
     """Depth-aware panoptic segmentation: section 3.1 of the paper."""
 
@@ -84,4 +94,4 @@ class ImageNetwork(nn.Module):
         backbone = self.backbone(batch)
         features = self.pixel_decoder(backbone.maps)
         dense = self.dense_heads(features.finest, backbone) if self.dense_heads else None
-        return ImageOutput(features, self.decoder(features), dense, self.config.max_depth)
+        return _as_float(ImageOutput(features, self.decoder(features), dense, self.config.max_depth))

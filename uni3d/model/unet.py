@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ..geometry.camera import Camera
-from ..geometry.grid import SIDE, VOXEL, benchmark_mask, frustum_mask
+from ..geometry.grid import SIDE, VOXEL, centred_mask, frustum_mask
 from .backprojection import Lifted
 from .config import VolumeConfig
 from .sparse import Sites, SparseTensor, concatenate, site_keys
 from .sparse_layers import GenerativeConv, InstanceNorm, SparseConv, SparseReLU
-from ..scene.records import CLASSES
 
 # %% ../../nbs/04_model/14_unet.ipynb #c115e870
 Guide = Callable[[int, Sites], Tensor]  # from a level and its sites, which of them are truly occupied
@@ -92,16 +91,17 @@ class Completion:
 class UNet(nn.Module):
     """Encodes the visible shell, and grows the whole room back from coarse to fine, pruning as it goes."""
 
-    def __init__(self, config: VolumeConfig, lifted_widths: Sequence[int]) -> None:
+    def __init__(self, config: VolumeConfig, input_widths: Sequence[int], level_widths: Sequence[int]) -> None:
         super().__init__()
         self.config, down, up = config, config.encoder_widths, config.decoder_widths
-        self.inputs = nn.ModuleList(Block(width, config.input_width) for width in (2, lifted_widths[0], len(CLASSES)))
+        self.inputs = nn.ModuleList(Block(width, config.input_width) for width in input_widths)
+        joined = len(input_widths) * config.input_width
         self.encoders = nn.ModuleList(
             nn.Sequential(Block(inputs, outputs, 2, dense=level >= 2), Block(outputs, outputs, dense=level >= 2))
-            for level, (inputs, outputs) in enumerate(zip((3 * config.input_width, *down), down, strict=False))
+            for level, (inputs, outputs) in enumerate(zip((joined, *down), down, strict=False))
         )
         self.adapters = nn.ModuleList(
-            Block(inputs, outputs) for inputs, outputs in zip(lifted_widths[1:], down, strict=False)
+            Block(inputs, outputs) for inputs, outputs in zip(level_widths, down, strict=False)
         )
         self.up16, self.up32, self.up64 = (
             DenseUp(down[4], up[4]),
@@ -112,7 +112,7 @@ class UNet(nn.Module):
             GenerativeConv(2 * down[1] + up[2], up[1]), _norm(up[1]), SparseReLU(), Block(up[1], up[1])
         )
         self.up256 = nn.Sequential(GenerativeConv(down[0] + up[1], up[0]), _norm(up[0]), SparseReLU())
-        self.skip = SparseConv(3 * config.input_width, up[0], 1) if config.surface_skip else None
+        self.skip = SparseConv(joined, up[0], 1) if config.surface_skip else None
         self.occupancy = nn.ModuleList(
             [
                 fine_head(up[0], scalar=True),
@@ -130,8 +130,8 @@ class UNet(nn.Module):
             return Sites(site_keys(torch.from_numpy(np.stack(masks)).nonzero()).to(device), len(masks))
 
         if self.config.authors_alignment:
-            inside = benchmark_mask().reshape(64, 4, 64, 4, 64, 4)[:, :2, :, :2, :, :2].max((1, 3, 5))
-            return sites([np.ones_like(inside)] * len(cameras)), sites([inside] * len(cameras))
+            inside = [centred_mask(each).reshape((64, 4) * 3)[:, :2, :, :2, :, :2].max((1, 3, 5)) for each in cameras]
+            return sites([np.ones_like(mask) for mask in inside]), sites(inside)
         frustum = sites([frustum_mask(camera, 4, margin=3 * VOXEL) for camera in cameras])
         return frustum, frustum
 

@@ -62,21 +62,14 @@ class VolumeTargets:
     ) -> "VolumeTargets":
         """Scatter the sparse records, on the device."""
         shape = (len(volumes), SIDE, SIDE, SIDE)
-        distance, weights = (
-            torch.empty(shape, dtype=torch.float16, device=device),
-            torch.ones(shape, dtype=torch.uint8, device=device),
-        )
-        keys = torch.zeros(shape, dtype=torch.int16, device=device)
+        distance, keys = torch.empty(shape, device=device), torch.zeros(shape, dtype=torch.int32, device=device)
+        weights = torch.empty(shape, dtype=torch.uint8, device=device)
         for sample, volume in enumerate(volumes):
             flat = torch.from_numpy(volume.coords @ [SIDE**2, SIDE, 1]).to(device)
             distance[sample] = volume.truncation
-            for grid, values in (
-                (distance, volume.distance),
-                (weights, volume.weights),
-                (keys, segment_keys(volume.classes, volume.instances)),
-            ):
-                if values is not None:
-                    grid[sample].put_(flat, torch.from_numpy(values).to(grid))
+            weights[sample] = 1 if volume.weights is None else torch.from_numpy(volume.weights)
+            for grid, values in ((distance, volume.distance), (keys, segment_keys(volume.classes, volume.instances))):
+                grid[sample].put_(flat, torch.from_numpy(values).to(grid))
         return cls(distance, weights, keys, config)
 
     def occupied(self, level: int, sites: Sites) -> Tensor:
@@ -101,26 +94,26 @@ def _mean(values: Tensor) -> Tensor:
     return values.sum(0) / max(len(values), 1)
 
 
+def _sample_means(values: Tensor, sites: Sites) -> Tensor:
+    """(B,) from (N,): each sample's mean over its own sites."""
+    return torch.stack([_mean(own) for own in values.split(sites.counts)])
+
+
 def occupancy_loss(level: int, logits: SparseTensor, targets: VolumeTargets) -> Tensor:
-    """Weighted BCE over a level's sites."""
-    weights, occupied = (
-        read_resized(targets.weights, logits.sites.coords, level),
-        targets.occupied(level, logits.sites).float(),
-    )
-    return targets.config.occupancy[level] * _mean(
-        F.binary_cross_entropy_with_logits(logits.features[:, 0], occupied, weights, reduction="none")
-    )
+    """(B,) weighted BCE over a level's sites."""
+    weights, occupied = read_resized(targets.weights, logits.sites.coords, level), targets.occupied(level, logits.sites)
+    bce = F.binary_cross_entropy_with_logits(logits.features[:, 0].float(), occupied.float(), weights, reduction="none")
+    return targets.config.occupancy[level] * _sample_means(bce, logits.sites)
 
 # %% ../../nbs/04_model/16_volume_losses.ipynb #dc9fadbf
 def distance_loss(distance: SparseTensor, targets: VolumeTargets) -> Tensor:
-    """Weighted L1 to the field cut at 3 voxels, tilted by `distance_quantile`."""
+    """(B,) weighted L1 to the field cut at 3 voxels, tilted by `distance_quantile`."""
     coords, quantile = distance.sites.coords, targets.config.distance_quantile
     true = read_resized(targets.distance, coords, 0).clamp(max=FARTHEST)
     error = distance.features[:, 0] - true
     error = error.masked_fill((error > 0) & (true == FARTHEST), 0)  # both beyond the cut
-    return targets.config.distance * _mean(
-        2 * torch.maximum((1 - quantile) * error, -quantile * error) * read_resized(targets.weights, coords, 0)
-    )
+    tilted = 2 * torch.maximum((1 - quantile) * error, -quantile * error)
+    return targets.config.distance * _sample_means(tilted * read_resized(targets.weights, coords, 0), distance.sites)
 
 # %% ../../nbs/04_model/16_volume_losses.ipynb #2b12ed44
 def segment_loss(

@@ -60,7 +60,7 @@ def _bin_means(bins: np.ndarray, values: np.ndarray, weights: np.ndarray) -> tup
 def _foot_errors(
     found: Segmentation, camera: Camera, rays: np.ndarray, bins: np.ndarray, predicted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Per bin: what the feet add to the `predicted` log nearness, carried over to bins with none; and which have one."""
+    """Per bin: what the feet add to the `predicted` log nearness, carried to bins with none; and which have one."""
     (rows, columns, down), pose = wall_feet(found), camera.to_room
     forward, _, up = (rays[rows, columns] + down[:, None] * pose[:3, 1] / camera.fy).T
     error = np.log((-up / pose[2, 3] / forward).clip(1e-3)) - predicted[bins[rows, columns]]

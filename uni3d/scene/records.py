@@ -7,13 +7,13 @@ __all__ = ['CLASSES', 'WALL', 'FLOOR', 'CEILING', 'Picture', 'PanopticImage', 'P
            'Layout', 'Room']
 
 # %% ../../nbs/02_scene/00_records.ipynb #ef1595b6
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ..geometry.boxes import OrientedBox
 from ..geometry.camera import Camera
-from ..geometry.grid import SIDE
+from ..geometry.grid import SIDE, Shift
 from ..geometry.meshes import Mesh
 
 # %% ../../nbs/02_scene/00_records.ipynb #3709645b
@@ -52,13 +52,31 @@ class PanopticVolume:
     classes: np.ndarray  # (N,) indices of `CLASSES`; 0 off the surface
     instances: np.ndarray  # (N,) segment ids; 0 off the surface
     truncation: float  # the distance of every voxel not listed
-    weights: np.ndarray | None = None  # (N,) training weights; voxels not listed weigh 1
+    weights: np.ndarray | None = None  # (256, 256, 256) uint8 training weights; all 1 if absent
+    frustum: np.ndarray | None = None  # (256, 256, 256) bool, where a data set stores one for each frame
+    shift: Shift = (0, 0, 0)  # what has been added to the indices of our grid
 
     def dense(self, values: np.ndarray, background: float = 0) -> np.ndarray:
         """(256, 256, 256) with one of the (N,) arrays at the listed voxels."""
         grid = np.full((SIDE,) * 3, background, values.dtype)
         grid[tuple(self.coords.T)] = values
         return grid
+
+    def select(self, keep: np.ndarray) -> "PanopticVolume":
+        """The voxels where (N,) `keep` holds."""
+        rows = {name: getattr(self, name)[keep] for name in ("coords", "distance", "classes", "instances")}
+        return replace(self, **rows)
+
+    def on_grid(self, shift: Shift) -> "PanopticVolume":
+        """The same room in a grid with another shift, less the voxels that leave it."""
+        if shift == self.shift:
+            return self
+        step = np.subtract(shift, self.shift)
+        weights, frustum = (
+            None if grid is None else np.roll(grid, step, (0, 1, 2)) for grid in (self.weights, self.frustum)
+        )
+        moved = replace(self, coords=self.coords + step, weights=weights, frustum=frustum, shift=shift)
+        return moved.select((moved.coords.min(1) >= 0) & (moved.coords.max(1) < SIDE))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +87,7 @@ class Frame:
     picture: Picture
     image: PanopticImage
     volume: PanopticVolume | None = None
+    room_mask: np.ndarray | None = None  # (H, W) bool: the pixels of the room that the volume holds
 
 # %% ../../nbs/02_scene/00_records.ipynb #27542e04
 @dataclass(frozen=True, eq=False)

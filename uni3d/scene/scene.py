@@ -20,7 +20,7 @@ from ..geometry.grid import FAR, NEAR
 from .records import CLASSES, PanopticImage, PanopticVolume, Picture, Room
 from .room_files import describe, to_glb, to_html
 from .view import PALETTE, coloured_meshes, segment_colour, show, still
-from .volume_files import write_volume
+from .volume_files import FrameName, write_volume
 
 # %% ../../nbs/02_scene/04_scene.ipynb #0f37c3a4
 def enlarge_depth(depth: np.ndarray, size: tuple[int, int]) -> np.ndarray:
@@ -95,7 +95,7 @@ class Scene:
                 partial / "depth.png", compress_level=1
             )
             if volumes:
-                write_volume(partial, self.name, self.volume)
+                write_volume(FrameName(partial, f"_{self.name}"), self.volume)
         return Path(folder)
 
     def __repr__(self) -> str:

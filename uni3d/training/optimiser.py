@@ -19,19 +19,27 @@ class Schedule:
     """How long and how fast to learn."""
 
     steps: int
-    batch: int  # pictures per step
+    batch: int  # pictures per step, over all processes and passes
     rate: float
     weight_decay: float = 0.05
     warm_up: int = 50  # steps
-    cool_down: float = 0.5  # the last share of the steps, over which the rate falls to zero
+    decay: str = "linear"  # or the paper's "polynomial" and "step"
+    cool_down: float = 0.5  # the last share of the steps: the rate falls to zero over it, or is a tenth in it
+    backbone_rate: float = 1.0  # times the rate
     clip: float = 1.0  # the gradient's norm
-    muon: bool = True  # for the hidden matrices; otherwise AdamW for everything
+    muon: bool = True  # ours, for the hidden matrices; otherwise the paper's AdamW for everything
     report_every: int = 100  # steps between points of the curves, each with a checkpoint
     validate_every: int = 1000
 
     def rate_at(self, step: int) -> float:
-        """Up, level, and down in a straight line. Until it cools down, a run can be made longer."""
-        return self.rate * min((step + 1) / self.warm_up, 1.0, (self.steps - step) / (self.cool_down * self.steps))
+        """The learning rate. Until it starts to fall, a run can be made longer."""
+        left = 1 - step / self.steps
+        decays = {
+            "linear": min(1.0, left / self.cool_down),
+            "polynomial": left**0.9,
+            "step": 1.0 if step < round((1 - self.cool_down) * self.steps) else 0.1,
+        }
+        return self.rate * min((step + 1) / max(self.warm_up, 1), decays[self.decay])
 
 # %% ../../nbs/06_training/00_optimiser.ipynb #247ee1d2
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -53,8 +61,8 @@ def as_matrix(weight: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Momentum, orthogonalised and scaled to the size of an AdamW step. In float32: torch's own needs bfloat16."""
 
-    def __init__(self, weights: list[nn.Parameter], weight_decay: float, momentum: float = 0.9) -> None:
-        super().__init__(weights, {"lr": 0.0, "weight_decay": weight_decay, "momentum": momentum})
+    def __init__(self, groups: list[dict[str, Any]], momentum: float = 0.9) -> None:
+        super().__init__(groups, {"lr": 0.0, "weight_decay": 0.0, "momentum": momentum})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
@@ -67,15 +75,29 @@ class Muon(torch.optim.Optimizer):
                 weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * 0.2 * max(update.shape) ** 0.5)
 
 # %% ../../nbs/06_training/00_optimiser.ipynb #03231827
+def _kind(name: str, weight: Tensor, owner: nn.Module, muon: bool) -> str:
+    """Who updates a weight: Muon if "hidden"; AdamW with weight decay if "decayed", and without if "plain"."""
+    if "Norm" in type(owner).__name__ or name.endswith(("query_feat", "_embed")) or (muon and weight.ndim < 2):
+        return "plain"
+    is_head = not muon or min(as_matrix(weight).shape) < 8 or ".head." in name or "class_embed" in name
+    return "decayed" if is_head else "hidden"
+
+
 def make_optimisers(network: nn.Module, schedule: Schedule) -> list[torch.optim.Optimizer]:
-    """Muon for hidden matrices, AdamW for the rest; no decay on norms, biases and embeddings."""
-    hidden, decayed, plain = list[nn.Parameter](), list[nn.Parameter](), list[nn.Parameter]()
+    """AdamW, and Muon if the schedule has it. Each group's `share` is its part of the learning rate."""
+    groups: dict[tuple[str, float], list[nn.Parameter]] = {}
     for name, weight in network.named_parameters():
-        if weight.ndim < 2 or name.endswith(("query_feat", "_embed")):
-            plain.append(weight)
-        else:
-            is_head = min(as_matrix(weight).shape) < 8 or ".head." in name or "class_embed" in name
-            (hidden if schedule.muon and not is_head else decayed).append(weight)
-    groups = [{"params": decayed, "weight_decay": schedule.weight_decay}, {"params": plain, "weight_decay": 0.0}]
-    adam: torch.optim.Optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
-    return [adam, Muon(hidden, schedule.weight_decay)] if hidden else [adam]
+        kind = _kind(name, weight, network.get_submodule(name.rpartition(".")[0]), schedule.muon)
+        groups.setdefault((kind, schedule.backbone_rate if name.startswith("backbone.") else 1.0), []).append(weight)
+
+    def of(*kinds: str) -> list[dict[str, Any]]:
+        return [
+            {"params": weights, "share": share, "weight_decay": schedule.weight_decay * (kind != "plain")}
+            for (kind, share), weights in groups.items()
+            if kind in kinds
+        ]
+
+    adam: torch.optim.Optimizer = torch.optim.AdamW(
+        of("decayed", "plain"), betas=(0.9, 0.98 if schedule.muon else 0.999), fused=True
+    )
+    return [adam, Muon(of("hidden"))] if of("hidden") else [adam]
