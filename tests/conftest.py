@@ -9,6 +9,9 @@ from hypothesis import settings
 
 import uni3d
 from uni3d.data.catalogue import Stock
+from uni3d.data.folders import find_frames
+from uni3d.data.front3d import write_frame
+from uni3d.data.generated import save_generated
 from uni3d.data.views import room_frames
 from uni3d.use.reconstruct import SAMPLE, SAMPLE_FOV
 
@@ -41,9 +44,31 @@ def house(outside):
 
 
 @pytest.fixture(scope="session")
+def files(frame, tmp_path_factory):
+    """The generated view, in our layout and in the benchmark's."""
+    folder = tmp_path_factory.mktemp("frames")
+    save_generated(folder / "frame_0000.npz", frame)
+    write_frame(folder, frame)
+    return find_frames(folder)
+
+
+@pytest.fixture(scope="session")
 def frame():
     """A generated view in the benchmark's look, with its volume."""
     return next(room_frames(1, Stock(folder=None), lived_in=False))
+
+
+@pytest.fixture
+def trap(tmp_path):
+    """An object that makes the file `trap.path` if a pickle of it is run."""
+
+    class Trap:
+        path = tmp_path / "sprung"
+
+        def __reduce__(self):
+            return Path.touch, (self.path,)
+
+    return Trap()
 
 
 @pytest.fixture(scope="session")

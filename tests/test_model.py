@@ -13,7 +13,7 @@ from uni3d.model.backbones import PictureBatch
 from uni3d.model.backprojection import authors_positions, lift, true_positions
 from uni3d.model.config import SMALL
 from uni3d.model.dinov2 import REPOSITORY, dinov2_tokens, normalise
-from uni3d.model.image_losses import ImageLossConfig, ImageTargets, image_losses, image_targets
+from uni3d.model.image_losses import ImageLossConfig, ImageTargets, Totals, image_losses, image_targets
 from uni3d.model.image_network import ImageNetwork
 from uni3d.model.network import Uni3D
 from uni3d.model.sparse import SparseTensor
@@ -97,7 +97,10 @@ def test_image_losses_stay_finite_without_depth_or_segments(frame, points, blank
     config, network = ImageLossConfig(points=points), ImageNetwork(SMALL.image)
     image = replace(frame.image, layout_depth=None, **{blank: 0 * getattr(frame.image, blank)})
     losses = image_losses(
-        network(PictureBatch.of([frame.picture])), ImageTargets.stack([image_targets(image, config)]), config
+        network(PictureBatch.of([frame.picture])),
+        ImageTargets.stack([image_targets(image, config)]),
+        config,
+        Totals(1, 3),
     )
     sum(losses.values()).backward()
     assert losses["depth"] < 1e-3
@@ -105,7 +108,7 @@ def test_image_losses_stay_finite_without_depth_or_segments(frame, points, blank
 
 
 def with_occupancy(model, bias, budget):
-    changed = Uni3D(replace(SMALL, volume=replace(SMALL.volume, voxel_budget=budget))).eval()
+    changed = Uni3D(SMALL.changed(voxel_budget=budget)).eval()
     changed.load_state_dict(model.state_dict())
     for head in changed.volume.unet.occupancy:
         torch.nn.init.constant_(list(head.modules())[-1].bias, bias)
@@ -145,7 +148,7 @@ def test_bad_weights_are_named(tmp_path):
         "newer": "version 2",
         "partial": "class_embed",
         "cut": "cannot be read",
-        "pickle": "cannot be read",
+        "pickle": "not a Uni-3D model",
     }.items():
         with pytest.raises(InputError, match=f"{name}.*{cause}"):
             load(tmp_path / name)

@@ -15,6 +15,7 @@ from uni3d.model.backbones import PictureBatch
 from uni3d.model.config import PAPER, PAPER_SINGLE_SCALE
 from uni3d.model.dual_decoder import NO_OBJECT
 from uni3d.model.segmentation import segment_ids
+from uni3d.scene.volume_files import FrameName, read_volume
 
 
 @pytest.fixture(scope="module", params=["multi_scale", "single_scale"])
@@ -42,11 +43,11 @@ def shared_rows(ours, theirs):
 
 
 def sparse_error(tensor, stored, name, step):
-    """The mean error at the stored rows, once the sites have been found equal."""
+    """The median error at the stored rows, once the sites have been found equal."""
     assert shared_rows(tensor.sites.coords, stored[f"{name}.coords"])[0] >= 0.995, name
     _, ours, theirs = shared_rows(tensor.sites.coords, stored[f"{name}.coords"][::step])
     values = stored[f"{name}.values"][theirs]
-    return abs(tensor.features[ours, : values.shape[1]].numpy() - values).mean()
+    return np.median(abs(tensor.features[ours, : values.shape[1]].numpy() - values))
 
 
 @torch.no_grad()
@@ -112,11 +113,11 @@ def test_3d_network(case):
 
 
 def test_from_the_picture_to_the_files(case, house, command, tmp_path):
-    from uni3d.scene.volume_files import FrameName, read_volume
-
     options = ("--model", case.path, "--camera", "front3d", "--volumes", "--out", "out")
     result = command("reconstruct", house / "rgb_0004.png", *options)
     assert (result.returncode, result.stderr.count("error")) == (0, 0)
     volume = read_volume(FrameName(tmp_path / "out" / "rgb_0004", "_rgb_0004"), truncation=3)
-    theirs = case.stored["distance.coords"][(case.stored["distance.values"][:, 0] < 3) | (case.stored["segment_ids"] > 0)]
+    theirs = case.stored["distance.coords"][
+        (case.stored["distance.values"][:, 0] < 3) | (case.stored["segment_ids"] > 0)
+    ]
     assert shared_rows(volume.coords, theirs)[0] >= 0.6

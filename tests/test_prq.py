@@ -2,10 +2,12 @@ from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
-from uni3d.metrics.prq import PRQ
+from uni3d.metrics.prq import PROTOCOLS, PRQ, scored_segments
 from uni3d.scene.records import CEILING, WALL, PanopticVolume
-from uni3d.scene.volume_files import read_volume
+from uni3d.scene.volume_files import FrameName, read_volume
 
 
 def rolled(shift, axis):
@@ -24,7 +26,7 @@ def chairs_as_sofas(volume):
 
 @pytest.fixture(scope="module")
 def truths(house):
-    return [read_volume(house, name) for name in ("0004", "0009", "0014")]
+    return [read_volume(FrameName(house, f"_{name}")) for name in ("0004", "0009", "0014")]
 
 
 @pytest.mark.parametrize(
@@ -67,3 +69,22 @@ def test_ceilings_are_ignored_and_walls_are_one_segment():
 
 def test_an_empty_prediction_scores_zero():
     assert astuple(PRQ().add(bars(), bars((2, 1, 100))).mean()) == (0, 0, 0)
+
+
+def test_matterports_segments_equal_the_dense_definition(frame):
+    rng = np.random.default_rng(0)
+    frustum = rng.random((256,) * 3) < 0.9
+    volume = frame.volume.on_grid((0, 0, 60))  # the floor now runs out of the grid's far side
+    volume = replace(volume, distance=rng.uniform(-3, 3, len(volume.coords)))
+    label, voxels = next(
+        each for each in scored_segments(volume, PROTOCOLS["matterport"], frustum) if each[0] == WALL + 1
+    )
+    mask = torch.from_numpy(volume.dense((volume.classes == label) & (abs(volume.distance) < 2)))[None].float()
+    thick = F.max_pool3d(F.pad(F.max_pool3d(mask, 3, 2, 1), (2, 0) * 3), 3, 1)[0].numpy() > 0
+    assert np.array_equal(voxels, np.flatnonzero(thick & frustum[::2, ::2, ::2]))
+
+
+def test_matterport_scores_the_ceiling_in_the_truths_own_grid():
+    ours = bars((CEILING, 3, 90))
+    assert PRQ("matterport").add(ours, ours.on_grid((0, 9, 0))).per_class()["ceiling"].prq == 100
+    assert PRQ("matterport").add(bars((CEILING, 3, 99)), ours.on_grid((0, 9, 0))).mean().prq == 0

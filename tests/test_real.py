@@ -7,7 +7,8 @@ import uni3d
 
 
 def test_prq_on_real_front3d_frames(outside, model):
-    whole, lifted = uni3d.evaluate(outside("real/front3d"), model)
+    scores = uni3d.evaluate(outside("real/front3d"), model)
+    whole, lifted = scores.prq, scores.lifted
     assert whole.frames == 13
     assert whole.mean().prq >= 20
     assert whole.mean().prq > lifted.mean().prq

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from uni3d.model.kernels import NarrowNorm, tiled_convolve, tiled_correlate, walking_find
+from uni3d.model.kernels import ChannelNorm, tiled_convolve, tiled_correlate, walking_find
 from uni3d.model.sparse import Sites, SparseTensor, concatenate, search_find, tap_offsets
 from uni3d.model.sparse_layers import GenerativeConv, InstanceNorm, SparseConv, gather_convolve, gather_correlate
 
@@ -128,13 +128,13 @@ def test_tuned_kernels_equal_the_plain_ones_on_many_rows():
 
 
 @given(st.integers(3, 3000), st.integers(1, 15), seeds)
-def test_the_narrow_norm_equals_torchs(count, width, seed):
+def test_the_cpu_norm_equals_torchs(count, width, seed):
     torch.manual_seed(seed)
     leaves = [
         each.requires_grad_() for each in (torch.randn(count, width) + 30, torch.randn(width), torch.randn(width))
     ]
     rows, weight, bias = (each.double() for each in leaves)
-    results = NarrowNorm.apply(*leaves, 1e-8), F.batch_norm(rows, None, None, weight, bias, True, eps=1e-8).float()
+    results = ChannelNorm.apply(*leaves, 1e-8), F.batch_norm(rows, None, None, weight, bias, True, eps=1e-8).float()
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
     gradient = torch.randn(count, width)
     torch.testing.assert_close(*(torch.autograd.grad(each, leaves, gradient) for each in results), atol=2e-3, rtol=1e-3)

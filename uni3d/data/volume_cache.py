@@ -36,7 +36,8 @@ def _load(path: Path) -> PanopticVolume:
     with reading(path, "a cached volume"), np.load(path) as file:
         fields = dict(file)
         fields |= {"coords": fields["coords"].T, "truncation": float(fields["truncation"])}
-        return PanopticVolume(**fields | {"shift": tuple(fields["shift"].tolist())})
+        fields["shift"] = tuple(fields["shift"].tolist())
+        return PanopticVolume(**fields)
 
 # %% ../../nbs/03_data/14_volume_cache.ipynb #b7ca1939
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@
 __all__ = ['AUTHORS_FILES', 'authors_name', 'our_layout', 'read_pickled_weights', 'authors_config', 'read_authors']
 
 # %% ../../nbs/04_model/18_authors.ipynb #501f2436
+import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -100,7 +101,10 @@ def read_pickled_weights(path: Path) -> dict[str, Tensor]:
     """The tensors under `model`, or the file's own if it has nothing else."""
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with torch.serialization.safe_globals([(_Shell, name) for name in foreign]):
-        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError as error:  # torch's own message suggests switching the guard off
+            raise InputError(f"{path}: holds more than data, and could be opened only by running its code") from error
     return state.get("model", state)
 
 # %% ../../nbs/04_model/18_authors.ipynb #ac253f3e

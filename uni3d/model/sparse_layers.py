@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kernels import NarrowNorm, tiled_convolve, tiled_correlate
+from .kernels import ChannelNorm, tiled_convolve, tiled_correlate
 from .sparse import Sites, SparseTensor, tap_offsets
 
 # %% ../../nbs/04_model/12_sparse_layers.ipynb #caacf776
@@ -141,8 +141,9 @@ class InstanceNorm(nn.Module):
         rows = rows.to(torch.promote_types(rows.dtype, torch.float32))  # sums over a million sites overflow a half
         if not len(rows):
             return rows
-        if rows.is_cpu and rows.dtype == torch.float32 and rows.shape[1] < 16 and self.weight is not None:
-            return NarrowNorm.apply(rows, self.weight, self.bias, self.eps)
+        if rows.is_cpu and rows.dtype == torch.float32:
+            plain = rows.new_ones(rows.shape[1]), rows.new_zeros(rows.shape[1])
+            return ChannelNorm.apply(rows, *(plain if self.weight is None else (self.weight, self.bias)), self.eps)
         return torch.batch_norm(rows, self.weight, self.bias, None, None, True, 0.0, self.eps, False)
 
     def forward(self, x: SparseTensor) -> SparseTensor:

@@ -112,8 +112,9 @@ class ImageStage:
     def losses(self, examples: list[ImageExample], step: Step) -> dict[str, Tensor]:
         """Equations 4 and 5."""
         (batches, targets), device = zip(*examples, strict=True), next(self.network.parameters()).device
+        batch = PictureBatch.join(batches, device)
         with step.autocast:
-            output = self.network(PictureBatch.join(batches, device))
+            output = self.network(batch)
         return image_losses(output, ImageTargets.stack(targets, device), self.config, Totals(step.examples, step.parts))
 
     @torch.no_grad()

@@ -19,15 +19,16 @@ from ..data.photos import PictureLike, read_depth, read_picture
 from ..geometry.boxes import fit_upright_box
 from ..geometry.camera import Camera, transform
 from ..geometry.grid import FAR, NEAR, VOXEL, frustum_mask, to_metres
-from ..geometry.meshes import labelled_surface
+from ..geometry.meshes import SKIN, labelled_surface
 from ..model.network import Reconstruction, Uni3D
+from ..model.unet import FARTHEST
 from ..model.weights import ASSETS, load
 from ..scene.records import CLASSES, FLOOR, WALL, PanopticImage, Picture, Room, RoomObject
 from ..scene.scene import Scene, enlarge_depth
 from .lenses import network_picture, through_lens
 
 # %% ../../nbs/07_use/01_reconstruct.ipynb #a078f96a
-SMALLEST_OBJECT = 10  # voxels
+SMALLEST_OBJECT = 15  # voxels
 SAMPLE, SAMPLE_FOV = ASSETS / "sample.jpg", 62.0  # a generated room that the model has not seen
 
 
@@ -61,23 +62,24 @@ def without_specks(coords: np.ndarray) -> np.ndarray:
 def build_room(result: Reconstruction) -> Room:
     """Meshes and boxes in the room frame, from the labelled voxels."""
     volume, pose = result.volume, result.camera.to_room
-    labels = volume.instances.copy()
+    labels, distance, boxes = volume.instances * (volume.distance < SKIN), volume.distance.copy(), {}
     for segment in (segment for segment in result.segments if segment.class_index < WALL):
         rows = np.flatnonzero(labels == segment.id)
-        if len(rows):
-            labels[rows] *= without_specks(volume.coords[rows])
-    surface = labelled_surface(volume.coords, volume.distance, labels)
+        kept = without_specks(volume.coords[rows]) if len(rows) >= SMALLEST_OBJECT else np.zeros(len(rows), bool)
+        labels[rows[~kept]], distance[rows[~kept]] = 0, FARTHEST
+        if kept.sum() >= SMALLEST_OBJECT:
+            boxes[segment.id] = fit_upright_box(transform(pose, to_metres(volume.coords[rows[kept]])))
+    surface = labelled_surface(volume.coords, distance, labels)
     surface = replace(surface, vertices=transform(pose, to_metres(surface.vertices)))
     objects, surfaces = [], {}
     for segment in result.segments:
         mesh, label = surface.select(surface.parts == segment.id), CLASSES[segment.class_index]
-        core = volume.coords[(labels == segment.id) & (volume.distance < 1)]
-        if len(mesh.faces) and segment.class_index >= WALL:
+        if box := boxes.get(segment.id):  # less any unlabelled patch far away, to which it was merely the nearest
+            mesh = mesh.select(box.contains(mesh.vertices, 1.5 * VOXEL)[mesh.faces].all(1))
+        if len(mesh.faces) and box:
+            objects.append(RoomObject(segment.id, label, box, mesh, segment.score))
+        elif len(mesh.faces) and segment.class_index >= WALL:
             surfaces[label] = mesh
-        elif len(mesh.faces) and len(core) >= SMALLEST_OBJECT:
-            objects.append(
-                RoomObject(segment.id, label, fit_upright_box(transform(pose, to_metres(core))), mesh, segment.score)
-            )
     return Room(objects, surfaces)
 
 # %% ../../nbs/07_use/01_reconstruct.ipynb #fddd4c63
