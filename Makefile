@@ -45,3 +45,4 @@ test-notebooks: setup
 bench: setup
 	$(BIN)/python benchmarks/reconstruct.py
 	$(BIN)/python benchmarks/sparse_conv.py
+	$(BIN)/python benchmarks/relations.py

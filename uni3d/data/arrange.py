@@ -263,4 +263,4 @@ def furnish(rng: Generator, stock: Stock, lived_in: bool = True, kind: str | Non
     rug = slab((*rng.uniform(1.2, 2.6, 2), 0.004), (*layout.floor.max(0) * rng.uniform(0.4, 0.6, 2), 0), Finish.ACCENT)
     if lived_in and rng.random() < 0.4 and arranger.inside.contains(shapely.MultiPoint(rug.vertices[:, :2]).envelope):
         surfaces["floor"] = join([surfaces["floor"], rug])
-    return Room(arranger.objects, surfaces, layout)
+    return Room(arranger.objects, surfaces, layout, kind)

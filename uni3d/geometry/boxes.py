@@ -35,6 +35,11 @@ class OrientedBox:
         """After a (4, 4) rigid motion."""
         return OrientedBox(transform(pose, self.centre), self.size, pose[:3, :3] @ self.axes)
 
+    @property
+    def from_unit_cube(self) -> np.ndarray:
+        """(4, 4): takes the cube of side 1 round the origin to this box."""
+        return np.block([[self.axes * self.size.clip(1e-9), self.centre[:, None]], [np.zeros(3), 1]])
+
 
 BOX_EDGES = np.array([(corner, corner | bit) for corner in range(8) for bit in (1, 2, 4) if not corner & bit])
 

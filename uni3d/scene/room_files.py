@@ -52,12 +52,9 @@ def describe_object(item: RoomObject) -> dict[str, Any]:
 def describe(room: Room, camera: Camera, warnings: list[str]) -> dict[str, Any]:
     """The content of `scene.json`."""
     objects = [describe_object(item) for item in room.objects]
-    return {
-        "format_version": FORMAT_VERSION,
-        "camera": describe_camera(camera),
-        "warnings": warnings,
-        "objects": objects,
-    }
+    described = {"format_version": FORMAT_VERSION, "camera": describe_camera(camera), "warnings": warnings}
+    layout = {"layout": {"floor": room.layout.floor.tolist(), "height": room.layout.height}} if room.layout else {}
+    return described | {"objects": objects} | layout
 
 # %% ../../nbs/02_scene/03_room_files.ipynb #fa35d409
 def to_glb(room: Room, camera: Camera) -> bytes:
