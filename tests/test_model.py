@@ -35,10 +35,8 @@ def test_dinov2_equals_the_reference():
 @pytest.mark.parametrize("level", range(4))
 def test_authors_lifting_fills_the_authors_voxels(outside, level):
     with np.load(outside("parity/multi_scale.npz")) as stored:
-        depth, expected = (
-            torch.from_numpy(stored["depth2d"]).reshape(1, 1, 120, 160),
-            stored[f"lift{256 >> level}.coords"],
-        )
+        depth = torch.from_numpy(stored["depth2d"]).reshape(1, 1, 120, 160)
+        expected = stored[f"lift{256 >> level}.coords"]
     every = np.s_[:, :, :: 2**level, :: 2**level]
     positions = authors_positions(depth, FRONT3D_CAMERA, 2**level)
     sites = lift(positions[every], ((depth >= 0.4) & (depth <= 6))[every], 3 - level).sites

@@ -200,10 +200,8 @@ def test_what_stood_on_a_swapped_set_still_does(rooms, role):
     piece, carried = Stock(folder=None).draw(np.random.default_rng(1), role), 0
     for room in rooms[:6]:
         members = [item.id for item in room.objects if item.label in ("table", "desk")][:1]
-        swapped, above = (
-            swap_set(room, members, piece),
-            [item.id for item in room.objects if item.supported_by in members],
-        )
+        swapped = swap_set(room, members, piece)
+        above = [item.id for item in room.objects if item.supported_by in members]
         for name in above:
             pair = [item for item in swapped.objects if item.id in (name, *members)]
             assert contact_support(replace(swapped, objects=pair))[name] == members[0]

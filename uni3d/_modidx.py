@@ -197,6 +197,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'uni3d/data/scene_state.py'),
                                         'uni3d.data.scene_state._read_object': ( '03_data/scene_state.html#_read_object',
                                                                                  'uni3d/data/scene_state.py'),
+                                        'uni3d.data.scene_state._read_objects': ( '03_data/scene_state.html#_read_objects',
+                                                                                  'uni3d/data/scene_state.py'),
                                         'uni3d.data.scene_state._read_ours': ( '03_data/scene_state.html#_read_ours',
                                                                                'uni3d/data/scene_state.py'),
                                         'uni3d.data.scene_state._read_scene_state': ( '03_data/scene_state.html#_read_scene_state',

@@ -326,10 +326,8 @@ def wall_picture(rng: Generator) -> Piece:
 def screen(rng: Generator) -> Piece:
     """A monitor or a television on its foot."""
     w = rng.uniform(0.5, 1.2)
-    panel, neck = (
-        slab((w, 0.04, w * 0.58), (0, 0, 0.08), Finish.METAL),
-        slab((0.06, 0.03, 0.1), (0, 0.02, 0), Finish.METAL),
-    )
+    panel = slab((w, 0.04, w * 0.58), (0, 0, 0.08), Finish.METAL)
+    neck = slab((0.06, 0.03, 0.1), (0, 0.02, 0), Finish.METAL)
     return assemble("other", [panel, neck, slab((w / 3, 0.18, 0.015), (0, 0, 0), Finish.METAL)])
 
 

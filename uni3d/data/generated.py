@@ -129,10 +129,8 @@ def generate(
     record = {"format_version": FORMAT_VERSION, **asdict(plan), "furniture_by": credits}
     del record["rooms"]
     keep_record(folder / "set.json", record, "a set made with other settings or furniture")
-    write, workers = (
-        partial(_write_room, folder, plan, furniture),
-        workers or min(os.cpu_count() or 1, plan.rooms // 8 + 1),
-    )
+    write = partial(_write_room, folder, plan, furniture)
+    workers = workers or min(os.cpu_count() or 1, plan.rooms // 8 + 1)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         done = pool.map(write, range(plan.rooms)) if workers > 1 else map(write, range(plan.rooms))
         for _ in tqdm(done, "rooms", plan.rooms, disable=None):

@@ -198,52 +198,44 @@ def _read_object(
     return RoomObject(known.id, known.label, box, mesh, 1.0, known.supported_by, known.model, pose)
 
 
+def _read_objects(
+    document: dict[str, Any], arch: dict[str, Any], to_room: np.ndarray, files: dict[str, Path]
+) -> tuple[list[RoomObject], list[Unplaced]]:
+    entries, labels, found = entries_by_id(document["scene"].get("object") or []), read_labels(document), []
+    for name, parent in read_parents(entries, arch).items():
+        model = entries[name].get("modelId")
+        known = Unplaced(name, labels.get(name, UNLABELLED), parent, str(model) if model else None)
+        found.append(_read_object(entries[name], known, to_room, files))
+    return [each for each in found if isinstance(each, RoomObject)], [
+        each for each in found if isinstance(each, Unplaced)
+    ]
+
+
 def _read_scene_state(document: dict[str, Any], path: Path, files: dict[str, Path]) -> Room:
     scene = document["scene"]
     arch, up = find_architecture(scene.get("arch") or {}, path), scene.get("up", [0, 0, 1])
     frames = z_up(up, scene.get("unit", 1)), z_up(arch.get("up", up), arch.get("scaleToMeters", scene.get("unit", 1)))
-    entries, labels = entries_by_id(scene.get("object") or []), read_labels(document)
-    parents, cameras = (
-        read_parents(entries, arch),
-        sorted(scene.get("camera") or [], key=lambda each: each.get("name") != "current"),
-    )
+    cameras = sorted(scene.get("camera") or [], key=lambda each: each.get("name") != "current")
     eye = transform(frames[0], numbers(cameras[0]["position"], 3)) if cameras else None
-
-    def objects(to_room: np.ndarray) -> list[RoomObject | Unplaced]:
-        known = (
-            Unplaced(name, labels.get(name, UNLABELLED), parents[name], entry.get("modelId") and str(entry["modelId"]))
-            for name, entry in entries.items()
-        )
-        return [_read_object(entry, each, to_room, files) for entry, each in zip(entries.values(), known, strict=True)]
-
+    objects, unplaced = _read_objects(document, arch, frames[0], files)
     house = str(arch["id"]) if "ref" in (scene.get("arch") or {}) and "id" in arch else None
-    regions = read_regions(arch, frames[1], elements := list(read_elements(arch, frames[1])))
-    spots = (
-        [eye]
-        if eye is not None
-        else [each.box.centre for each in objects(frames[0]) if isinstance(each, RoomObject)]
-        if len(regions) > 1
-        else []
-    )
-    region = region_around(regions, np.reshape(spots, (-1, 3)))
-    layout, down = (
-        region_layout(region, elements) if region else None,
-        upright_pose(0, 0, -region.points[:, 2].mean() if region else 0),
-    )
-    found, elements = (
-        objects(down @ frames[0]),
-        [replace(each, points=transform(down, each.points)) for each in elements],
-    )
-    unplaced = tuple(each for each in found if isinstance(each, Unplaced))
+    elements = list(read_elements(arch, frames[1]))
+    spots = [each.box.centre for each in objects] + (
+        [] if eye is None else [eye] * (len(objects) + 1)
+    )  # it outvotes them
+    region = region_around(read_regions(arch, frames[1], elements), np.reshape(spots, (-1, 3)))
+    layout = region_layout(region, elements) if region else None
+    down = upright_pose(0, 0, -region.points[:, 2].mean() if region else 0)
+    elements = [replace(each, points=transform(down, each.points)) for each in elements]
     names = ", ".join(repr(each.id) for each in unplaced[:10]) + ", ..." * (len(unplaced) > 10)
     return Room(
-        [each for each in found if isinstance(each, RoomObject)],
+        [each.moved(down) for each in objects],
         element_surfaces(elements),
         layout,
         region.kind if region else None,
         None if eye is None else transform(down, eye),
         tuple(elements),
-        unplaced,
+        tuple(each if each.pose is None else replace(each, pose=down @ each.pose) for each in unplaced),
         (f"{len(unplaced)} object(s) have no box and no mesh, and are left out: {names}",) if unplaced else (),
         Source(
             document | {"scene": scene | {"arch": arch}}, down @ frames[0], layout, region.id if region else None, house

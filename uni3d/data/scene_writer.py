@@ -56,10 +56,8 @@ def describe_room(room: Room) -> dict[str, Any]:
     document, to_file, elements = copy.deepcopy(source.document), np.linalg.inv(source.to_room), list(room.elements)
     scene, items = document["scene"], room.listed()
     old = entries_by_id(scene.get("object") or [])
-    old_parents, places = (
-        read_parents(old, scene.get("arch", {})),
-        {str(item.id): place for place, item in enumerate(items)},
-    )
+    old_parents = read_parents(old, scene.get("arch", {}))
+    places = {str(item.id): place for place, item in enumerate(items)}
     if room.layout and room.layout is not source.layout:
         scene["arch"], old_parents = describe_layout(room.layout, room.kind), {}
         elements, to_file[:3, 3] = list(read_elements(scene["arch"], np.eye(4))), 0

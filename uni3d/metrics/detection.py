@@ -108,11 +108,9 @@ class F1:
 
     def add(self, predicted: Set[Hashable], true: Set[Hashable]) -> "F1":
         """One room."""
-        self.right, self.predicted, self.true = (
-            self.right + len(predicted & true),
-            self.predicted + len(predicted),
-            self.true + len(true),
-        )
+        self.right = self.right + len(predicted & true)
+        self.predicted = self.predicted + len(predicted)
+        self.true = self.true + len(true)
         return self
 
     def percent(self) -> float | None:

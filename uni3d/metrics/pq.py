@@ -46,10 +46,8 @@ class PQ(Counts[ImageQuality]):
     def add(self, prediction: PanopticImage, truth: PanopticImage) -> "PQ":
         """Count one picture."""
         check_sizes(prediction, truth)
-        (classes, places), (true_classes, true_places) = (
-            number_segments(prediction),
-            number_segments(truth, self.merge_stuff),
-        )
+        classes, places = number_segments(prediction)
+        true_classes, true_places = number_segments(truth, self.merge_stuff)
         shared = np.bincount(true_places * len(classes) + places, minlength=len(true_classes) * len(classes))
         shared = shared.reshape(len(true_classes), len(classes))
         area, on_void = shared.sum(0), shared[true_classes == 0].sum(0)

@@ -122,10 +122,8 @@ class DualDecoder(nn.Module):
         mask_features = [resize(features.mask.detach(), level.shape[2:]) for level in features.levels]
         predictions = [self.predict(*queries)]
         for layer in range(len(self.segment.cross_attention)):
-            level, blocked = (
-                features.levels[layer % 3],
-                attention_mask(predictions[-1].mask_kernels, mask_features[layer % 3]),
-            )
+            level = features.levels[layer % 3]
+            blocked = attention_mask(predictions[-1].mask_kernels, mask_features[layer % 3])
             queries = [stream.look(layer, own, level, blocked) for stream, own in zip(streams, queries, strict=True)]
             if self.association:
                 queries = associate(self.association[layer], queries, [stream.query_embed for stream in streams])

@@ -87,10 +87,8 @@ def image_targets(image: PanopticImage, config: ImageLossConfig, multiple: int =
     points = torch.rand(13 * (config.points or 0) // 4, 2, generator=torch.Generator().manual_seed(seed)) * 2 - 1
     layout_classes, layout_depth = torch.full(depth.shape, -1), torch.ones_like(depth)
     if image.layout_depth is not None and image.layout_classes is not None:
-        layout_classes, layout_depth = (
-            (padded(image.layout_classes) - WALL).clamp(min=-1),
-            padded(image.layout_depth).clamp(min=0.1),
-        )
+        layout_classes = (padded(image.layout_classes) - WALL).clamp(min=-1)
+        layout_depth = padded(image.layout_depth).clamp(min=0.1)
     return ImageTargets(
         torch.from_numpy(unique[kept]),
         torch.from_numpy(image.classes.ravel()[first[kept]].astype(np.int64)),

@@ -197,10 +197,8 @@ class ChannelNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        (x, weight), out = (
-            (each.detach().contiguous().numpy() for each in ctx.saved_tensors),
-            torch.empty(gradient.shape),
-        )
+        x, weight = (each.detach().contiguous().numpy() for each in ctx.saved_tensors)
+        out = torch.empty(gradient.shape)
         g, gain = gradient.contiguous().numpy(), ctx.scale * weight
         total, aligned = channel_sums(g, x, ctx.mean.astype(np.float32))
         channel_mix(

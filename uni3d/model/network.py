@@ -59,11 +59,9 @@ class VolumeNetwork(nn.Module):
     ) -> tuple[PanopticVolume, list[Segment]]:
         """3D inference for a batch of one, given all its (Q, C) segment queries."""
         [(coords, embedded)] = per_sample(self.segments.embed[0](completion.features[0]))
-        distance, scores, cues = (
-            completion.distance.features[:, 0].clamp(0, FARTHEST),
-            found.scores * (found.classes > 0),
-            None,
-        )
+        distance = completion.distance.features[:, 0].clamp(0, FARTHEST)
+        scores = found.scores * (found.classes > 0)
+        cues = None
         rows = torch.ones_like(distance, dtype=torch.bool)
         if self.segments.trust is not None:  # such a model learns labels on surfaces only, and from 2D segments
             rows, scores = distance <= SURFACE, scores * found.owns_pixels()

@@ -44,10 +44,8 @@ def log_closeness(found: Segmentation, camera: Camera, things: Tensor) -> Tensor
 def segment_cues(found: Segmentation, camera: Camera, coords: Tensor) -> Tensor:
     """(N, K, 3) for (N, 3) voxels: each thing's share of the closeness, its closeness, and each 2D mask on the ray."""
     x, y, z = (coords - found.depth.new_tensor(ORIGIN)).T
-    u, v = (
-        (x / z.clamp(min=1) * camera.fx + camera.cx + 0.5) / camera.width,
-        (y / z.clamp(min=1) * camera.fy + camera.cy + 0.5) / camera.height,
-    )
+    u = (x / z.clamp(min=1) * camera.fx + camera.cx + 0.5) / camera.width
+    v = (y / z.clamp(min=1) * camera.fy + camera.cy + 0.5) / camera.height
     cues = found.depth.new_zeros(3, len(found.queries), len(coords))
     if not cues.numel():
         return cues.permute(2, 1, 0)

@@ -103,11 +103,9 @@ class UNet(nn.Module):
         self.adapters = nn.ModuleList(
             Block(inputs, outputs) for inputs, outputs in zip(level_widths, down, strict=False)
         )
-        self.up16, self.up32, self.up64 = (
-            DenseUp(down[4], up[4]),
-            DenseUp(down[3] + up[4], up[3]),
-            DenseUp(down[2] + up[3], up[2]),
-        )
+        self.up16 = DenseUp(down[4], up[4])
+        self.up32 = DenseUp(down[3] + up[4], up[3])
+        self.up64 = DenseUp(down[2] + up[3], up[2])
         self.up128 = nn.Sequential(
             GenerativeConv(2 * down[1] + up[2], up[1]), _norm(up[1]), SparseReLU(), Block(up[1], up[1])
         )

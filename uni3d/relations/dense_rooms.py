@@ -55,10 +55,8 @@ class _Filler:
         box, tracer = supporter.box, Tracer(supporter.mesh)
         for _ in range(4):
             spot = box.centre + box.axes @ (self.rng.uniform(-0.5, 0.5, 3) * (box.size - piece.box.size).clip(0))
-            spot[2], yaw = (
-                box.centre[2] + (start - 0.5) * box.size[2] + 0.01,
-                math.atan2(box.axes[1, 0], box.axes[0, 0]),
-            )
+            spot[2] = box.centre[2] + (start - 0.5) * box.size[2] + 0.01
+            yaw = math.atan2(box.axes[1, 0], box.axes[0, 0])
             pose = upright_pose(spot[0], spot[1], spot[2], yaw + self.rng.normal(0, 0.1))
             feet = (np.array([(0, 0, 0), (1, 1, 0), (1, -1, 0), (-1, 1, 0), (-1, -1, 0)]) * piece.box.size / 4) @ pose[
                 :3, :3

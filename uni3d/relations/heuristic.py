@@ -43,11 +43,9 @@ class Attachments:
 def attachments(room: Room) -> Attachments:
     """The paper's rule."""
     boxes, walls = boxes_of(room.objects), Shell.of_layout(room.layout).walls
-    grown, inside, (bottom, top) = (
-        boxes.grown(TOLERANCE),
-        in_room(boxes, room.layout),
-        boxes.grown(2 * TOLERANCE).heights(),
-    )
+    grown = boxes.grown(TOLERANCE)
+    inside = in_room(boxes, room.layout)
+    bottom, top = boxes.grown(2 * TOLERANCE).heights()
     pairs, on_walls = (meeting_pairs(grown, other, edges=False) for other in (grown, walls.grown(TOLERANCE)))
     floor, ceiling = (
         inside & (bottom <= z + 1e-9) & (z <= top + 1e-9) for z in (0, room.layout.height if room.layout else np.inf)

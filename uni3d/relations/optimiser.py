@@ -73,15 +73,11 @@ class _Problem:
         boxes = Boxes(
             *(np.concatenate([getattr(each, name) for each in (items, walls)]) for name in ("centre", "half", "axes"))
         )
-        rows, yaw = (
-            {item.id: row for row, item in enumerate(room.objects)},
-            np.arctan2(boxes.axes[:, 1, 0], boxes.axes[:, 0, 0]),
-        )
+        rows = {item.id: row for row, item in enumerate(room.objects)}
+        yaw = np.arctan2(boxes.axes[:, 1, 0], boxes.axes[:, 0, 0])
         carried = [(rows[item.id], rows[item.supported_by]) for item in room.objects if item.supported_by in rows]
-        hangs, wall = (
-            np.array([item.supported_by == "wall" for item in room.objects], bool),
-            wall_costs(items, walls)[1],
-        )
+        hangs = np.array([item.supported_by == "wall" for item in room.objects], bool)
+        wall = wall_costs(items, walls)[1]
         free, square = np.zeros((len(boxes), 4)), yaw.copy()
         free[:count], free[:count, 2] = 1, hangs
         for row in set(range(count if len(walls) else 0)) - {row for row, _ in carried}:
@@ -146,14 +142,10 @@ def _descend(problems: Sequence[_Problem], metres: float, degrees: float, steps:
         arrays = [getattr(each, name) + first * is_pairs for each, first in zip(problems, firsts, strict=True)]
         return torch.tensor(np.concatenate(arrays), dtype=torch.long if is_pairs else torch.float64, device=device)
 
-    batch, owner = (
-        _Problem(*(joined(each.name) for each in fields(_Problem))),
-        torch.tensor(np.repeat(range(len(sizes)), sizes), device=device),
-    )
-    change, scale = (
-        torch.zeros_like(batch.free),
-        batch.free * batch.free.new_tensor([metres] * 3 + [math.radians(degrees)]),
-    )
+    batch = _Problem(*(joined(each.name) for each in fields(_Problem)))
+    owner = torch.tensor(np.repeat(range(len(sizes)), sizes), device=device)
+    change = torch.zeros_like(batch.free)
+    scale = batch.free * batch.free.new_tensor([metres] * 3 + [math.radians(degrees)])
     best, lowest, mean, square = 0 * change, batch.yaw.new_full((len(sizes),), math.inf), 0 * change, 0 * change
     for step in range(steps):  # Adam, written out: torch's own takes a second to import
         with torch.enable_grad():

@@ -144,10 +144,8 @@ class _Batch:
         counts, wall_counts = np.array([len(room.objects) for room in rooms]), np.array([len(each) for each in walls])
         self.pairs, self.wall_pairs = pairs(counts), pairs(wall_counts)
         self.start = flat(as_seen(upright(boxes_of(room.objects)), eye) for room, eye in zip(rooms, eyes, strict=True))
-        self.eye, self.height = (
-            flat([np.repeat(eyes, counts, 0)]),
-            flat([np.repeat([each.height for each in layouts], counts)]),
-        )
+        self.eye = flat([np.repeat(eyes, counts, 0)])
+        self.height = flat([np.repeat([each.height for each in layouts], counts)])
         self.objects, self.walls_around = (flat([np.repeat(each, counts)]) for each in (counts, wall_counts))
         self.walls = Boxes(*(flat(getattr(each, name) for each in walls) for name in ("centre", "half", "axes")))
         self.wall_angle = flat(as_seen(each, eye)[:, 3] for each, eye in zip(walls, eyes, strict=True))

@@ -39,11 +39,9 @@ class Statistics:
     def __init__(self, rooms: Iterable[Room]) -> None:
         self.scenes = self.sets = self.supported = self.categories_per_scene = 0
         self.houses, self.rooms, self.models = set[str](), set[object](), set[str]()
-        self.regions, self.categories, self.volumes = (
-            Counter[str](),
-            Counter[str](),
-            defaultdict[str, list[float]](list),
-        )
+        self.regions = Counter[str]()
+        self.categories = Counter[str]()
+        self.volumes = defaultdict[str, list[float]](list)
         # For each (category, architecture or category or region): how many there are, in each scene that has any.
         self.links = {
             kind: defaultdict[tuple[str, str], list[int]](list) for kind in ("architecture", "object", "region")

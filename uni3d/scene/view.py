@@ -55,10 +55,8 @@ def orbit(points: np.ndarray, turn: float = 0.0, rise: float = 32.0) -> tuple[np
 # %% ../../nbs/02_scene/02_view.ipynb #34b9a48e
 def still(room: Room, width: int = 640, turn: float = 0.0, rise: float = 32.0) -> Image.Image:
     """A shaded picture of the room without its ceiling, made with no browser and no GPU."""
-    camera, shown = (
-        Camera.from_fov(width, width * 3 // 4, 40),
-        [row for row in coloured_meshes(room) if row[1] != "ceiling"],
-    )
+    camera = Camera.from_fov(width, width * 3 // 4, 40)
+    shown = [row for row in coloured_meshes(room) if row[1] != "ceiling"]
     mesh, pixels = join([EMPTY_MESH, *(row[2] for row in shown)]), np.full((camera.height * width, 3), 255, np.uint8)
     if len(mesh.faces):
         pose, _ = orbit(mesh.vertices, turn, rise)

@@ -217,10 +217,8 @@ class Trainer:
     def run(self) -> History:
         """Train to the end of the schedule."""
         schedule, recent = self.schedule, list[dict[str, float]]()
-        start, quiet = (
-            time.monotonic() - (self.history[-1]["seconds"] if self.history else 0),
-            None if is_first() else True,
-        )
+        start = time.monotonic() - (self.history[-1]["seconds"] if self.history else 0)
+        quiet = None if is_first() else True
         if is_first():
             clear_partials(self.checkpoint)
         bar = tqdm(
