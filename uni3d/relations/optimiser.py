@@ -17,7 +17,15 @@ from torch import Tensor
 
 from ..geometry.camera import upright_pose
 from ..geometry.rays import Tracer
-from .collisions import Id, Solid, architecture_collisions, box_collisions, boxes_of, mesh_collisions
+from uni3d.relations.collisions import (
+    Id,
+    Solid,
+    Trees,
+    architecture_collisions,
+    box_collisions,
+    boxes_of,
+    mesh_collisions,
+)
 from .paper_optimiser import face_overlaps, yaw_axes
 from .separation import Boxes, near_pairs, penetration, upright
 from .shell import Shell, nearest_level
@@ -68,7 +76,7 @@ class _Problem:
     hung: Any  # an object and its wall
 
     @classmethod
-    def of(cls, room: Room, shell: Shell) -> "_Problem":
+    def of(cls, room: Room, shell: Shell, trees: Trees) -> "_Problem":
         items, walls, count = upright(boxes_of(room.objects)), shell.walls, len(room.objects)
         boxes = Boxes(
             *(np.concatenate([getattr(each, name) for each in (items, walls)]) for name in ("centre", "half", "axes"))
@@ -89,16 +97,19 @@ class _Problem:
             yaw,
             free,
             square,
-            _must_part(room, boxes, carried),
+            _must_part(room, boxes, carried, trees),
             np.reshape(carried, (-1, 2)),
             hung,
         )
 
 
-def _must_part(room: Room, boxes: Boxes, carried: list[tuple[int, int]]) -> np.ndarray:
+def _must_part(room: Room, boxes: Boxes, carried: list[tuple[int, int]], trees: Trees) -> np.ndarray:
     count, pairs = len(room.objects), near_pairs(boxes[: len(room.objects)], boxes, DEEP)
     pairs, parents = pairs[:, pairs[0] < pairs[1]], dict(carried)
-    depths, solids = penetration(boxes[pairs[0]], boxes[pairs[1]], edges=False), [Solid(item) for item in room.objects]
+    depths, solids = (
+        penetration(boxes[pairs[0]], boxes[pairs[1]], edges=False),
+        [Solid(item, trees) for item in room.objects],
+    )
 
     def may_overlap(i: int, j: int, depth: float) -> bool:
         if j >= count:
@@ -175,9 +186,9 @@ _STEPS = [
 _LIFTS = [np.array([0, 0, height]) for height in (0.004, 0.01, 0.02)]  # out of a soft or uneven supporter
 
 
-def untangle(room: Room, shell: Shell) -> Room:
+def untangle(room: Room, shell: Shell, trees: Trees) -> Room:
     """With small moves that leave fewer meshes crossing. None goes into a wall, or off its supporter."""
-    solids, children = {item.id: Solid(item) for item in room.objects}, children_of(room)
+    solids, children = {item.id: Solid(item, trees) for item in room.objects}, children_of(room)
     ids, boxes, near = list(solids), boxes_of(room.objects), {name: list[Id]() for name in solids}
     for i, j in near_pairs(boxes, boxes, DEEP).T.tolist():
         near[ids[i]] += [ids[j]] * (i != j)
@@ -214,7 +225,7 @@ def _allowed_steps(item: RoomObject, supporter: Solid | None, shell: Shell, shif
     return steps[1:][allowed[1:]]
 
 # %% ../../nbs/06_relations/09_optimiser.ipynb #3b9695ef
-def faults(room: Room) -> int:
+def faults(room: Room, trees: Trees | None = None) -> int:
     """Collisions that cannot be right: of meshes, with the architecture, and of unrelated boxes that lack a mesh."""
     items = {item.id: item for item in room.objects}
     unexplained = [
@@ -222,7 +233,11 @@ def faults(room: Room) -> int:
         for a, b in box_collisions(room)
         if not (items[a].mesh and items[b].mesh) and items[a].supported_by != b and items[b].supported_by != a
     ]
-    return len(mesh_collisions(room)) + len(unexplained) + sum(map(len, architecture_collisions(room).values()))
+    return (
+        len(mesh_collisions(room, trees=trees))
+        + len(unexplained)
+        + sum(map(len, architecture_collisions(room).values()))
+    )
 
 
 def optimise(
@@ -237,8 +252,10 @@ def optimise(
     if not any(room.objects for room in rooms):
         return given
     seated, results = list(map(seat, given, shells)), []
-    changes = _descend(list(map(_Problem.of, seated, shells)), metres, degrees, steps, device)
-    for start, room, change, shell in zip(given, seated, changes, shells, strict=True):
-        room = untangle(seat(_shifted(room, change), shell), shell)
-        results.append(room if faults(room) <= faults(start) else start)
+    trees = [Trees() for _ in rooms]
+    changes = _descend(list(map(_Problem.of, seated, shells, trees)), metres, degrees, steps, device)
+    for start, room, change, shell, own in zip(given, seated, changes, shells, trees, strict=True):
+        room = untangle(seat(_shifted(room, change), shell), shell, own)
+        results.append(room if faults(room, own) <= faults(start, own) else start)
+        own.clear()
     return results
