@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import shapely
 
+from .architecture import triangulate
 from ..geometry.camera import transform
 from ..geometry.meshes import Mesh, join, unit
 from ..scene.records import Element, Layout, Opening
@@ -80,19 +81,15 @@ def outline(points: np.ndarray) -> shapely.Geometry:
     return shapely.make_valid(shapely.Polygon(points[:, :2]), method="structure", keep_collapsed=False)
 
 # %% ../../nbs/03_data/15_buildings.ipynb #8292daa2
-def _triangles(area: shapely.Geometry) -> np.ndarray:
-    return shapely.get_coordinates(shapely.constrained_delaunay_triangles(area)).reshape(-1, 4, 2)[:, :3].reshape(-1, 2)
-
-
 def element_mesh(element: Element) -> Mesh:
     """A flat sheet; a wall's has its holes cut out."""
     if element.kind == "wall":
         start, run = element.points[0], element.points[1] - element.points[0]
         holes = shapely.union_all([outline(corners) for _, corners in element.holes])
-        along, up = _triangles(shapely.box(0, 0, np.linalg.norm(run), element.height).difference(holes)).T
+        along, up = triangulate(shapely.box(0, 0, np.linalg.norm(run), element.height).difference(holes)).T
         vertices = start + along[:, None] * unit(run) + up[:, None] * (0, 0, 1)
     else:
-        corners = _triangles(outline(element.points))
+        corners = triangulate(outline(element.points))
         vertices = np.c_[corners, np.full(len(corners), element.points[:, 2].mean())]
     return Mesh(vertices, np.arange(len(vertices)).reshape(-1, 3), np.zeros(len(vertices) // 3, int))
 

@@ -17,7 +17,7 @@ import torch
 from ..basics.files import InputError, keep_record
 from ..basics.processes import first_goes_first, is_first, join_processes, share
 from ..basics.settings import read_settings
-from ..data.folders import FrameFile, find_frames, split_lists
+from ..data.folders import FrameFile, find_frames, has_split_lists, split_lists
 from ..data.generated import generate
 from ..data.volume_cache import VolumeCache
 from ..model.backbones import ResNetBackbone
@@ -39,8 +39,7 @@ def training_frames(recipe: Recipe, data: str | Path | None = None) -> tuple[lis
         frames = find_frames(root / "train", helps=recipe.helps)
         held_out = find_frames(root / "validation", helps=recipe.helps) if (root / "validation").is_dir() else []
     else:
-        has_lists = any(split_lists(root, split) for split in ("train", "val", "test"))
-        frames = find_frames(root, "train" if has_lists else "all", recipe.helps)
+        frames = find_frames(root, "train" if has_split_lists(root) else "all", recipe.helps)
         held_out = find_frames(root, "val", recipe.helps) if split_lists(root, "val") else []
     return frames, held_out[:: max(1, -(-len(held_out) // recipe.validation_frames))]
 

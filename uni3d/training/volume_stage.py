@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..basics.processes import gather, share
+from ..basics.processes import merged, share
 from ..data.folders import FrameFile, benchmark_of
 from ..data.volume_cache import VolumeCache
 from ..geometry.camera import Camera
@@ -162,7 +162,5 @@ class VolumeStage:
                     [self.tokens.batch(frame.picture, self.model.image)], self.model.device
                 ).tokens
                 score.add(self.model.predict(frame.picture, depth, frame.room_mask, tokens).volume, frame.volume)
-        score, *others = gather(score)
-        for other in others:
-            score.merge(other)
+        score = merged(score)
         return {f"PRQ {name}": quality.prq for name, quality in score.groups().items()} if score.frames else {}

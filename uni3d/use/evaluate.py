@@ -13,8 +13,8 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from ..basics.files import InputError
-from ..basics.processes import gather, is_first, share
-from ..data.folders import FrameFile, benchmark_of, find_frames, split_lists
+from ..basics.processes import is_first, merged, share
+from ..data.folders import FrameFile, benchmark_of, find_frames, has_split_lists
 from ..data.front3d import read_front3d_image
 from ..data.matterport import Helps, read_matterport_image
 from ..metrics.prq import PRQ, has_prq
@@ -28,18 +28,14 @@ from ..scene.volume_files import read_volume
 # %% ../../nbs/08_use/02_evaluate.ipynb #8a2ce7a5
 def scored_files(data: str | Path, split: str | Path | None, helps: Helps) -> tuple[list[FrameFile], str]:
     """The frames, and the name of the split that they are."""
-    has_lists = any(split_lists(data, name) for name in ("train", "val", "test"))
-    split = split or ("test" if has_lists else "all")
+    split = split or ("test" if has_split_lists(data) else "all")
     return find_frames(data, split, helps), Path(split).name
 
 
 def _score(files: list[FrameFile], scores: Scores, add: Callable[[FrameFile, Frame], None]) -> Scores:
     for file in tqdm(share(files), "frames", disable=None if is_first() else True):
         add(file, file.read(with_volume=file.has_volume(), weighted=False))
-    whole, *others = gather(scores)
-    for other in others:
-        whole.merge(other)
-    return whole
+    return merged(scores)
 
 # %% ../../nbs/08_use/02_evaluate.ipynb #e12a2291
 def evaluate(
