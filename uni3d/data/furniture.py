@@ -178,7 +178,7 @@ def _pillows(rng: Generator, xs: np.ndarray, y: float, z: float, size: Range, fi
     return parts
 
 
-def sofa(rng: Generator, label: str = "sofa", width: Range = (1.4, 3.0)) -> Piece:
+def sofa(rng: Generator, label: str = "sofa", width: Range = (1.4, 3.0), pillows: bool = True) -> Piece:
     """Base, seats, back, arms and pillows; wide ones may have a chaise. A narrow one is an armchair."""
     w, d, top = rng.uniform(*width), rng.uniform(0.72, 1.0), rng.uniform(0.68, 0.98)
     lift, seat, soft = pick(rng, [0.02, 0.05, 0.12, 0.2]), rng.uniform(0.38, 0.47), rng.uniform(0.12, 0.45)
@@ -206,7 +206,14 @@ def sofa(rng: Generator, label: str = "sofa", width: Range = (1.4, 3.0)) -> Piec
         reach, x = rng.uniform(0.5, 0.8), pick(rng, [xs[0], xs[-1]])
         parts.append(cushion((each, reach + 0.1, seat - lift), (x, -(d + reach) / 2 + 0.05, lift), Finish.FABRIC, soft))
     spots = rng.uniform(-1, 1, rng.integers(0, 2 + int(2 * w) * (w > 1.2))) * max(w / 2 - arm - 0.2, 0)
-    parts += _pillows(rng, spots, d / 2 - 0.45, seat - 0.02, (0.42, 0.36), [Finish.ACCENT, Finish.LINEN, Finish.FABRIC])
+    parts += _pillows(
+        rng,
+        spots if pillows else spots[:0],
+        d / 2 - 0.45,
+        seat - 0.02,
+        (0.42, 0.36),
+        [Finish.ACCENT, Finish.LINEN, Finish.FABRIC],
+    )
     return assemble(label, parts)
 
 # %% ../../nbs/03_data/03_furniture.ipynb #026129da
@@ -222,7 +229,7 @@ def _duvet(rng: Generator, width: float, ends: Range, z: float, drop: float, fin
     return sheet(held + outward + height * np.array([0, 0, 1]), finish)
 
 
-def bed(rng: Generator) -> Piece:
+def bed(rng: Generator, pillows: bool = True) -> Piece:
     """Frame, mattress, headboard, duvet and pillows."""
     w, d = pick(rng, [1.0, 1.25, 1.5, 1.6, 1.8, 1.8]) + rng.uniform(-0.05, 0.1), rng.uniform(1.9, 2.15)
     lift, top, head = pick(rng, [0.01, 0.05, 0.14]), rng.uniform(0.42, 0.62), rng.uniform(0.8, 1.4)
@@ -244,7 +251,7 @@ def bed(rng: Generator) -> Piece:
             _duvet(rng, w + 0.05, (-d / 2 - 0.02, rng.uniform(-0.6, 0)), top + 0.06, drop * 0.8, Finish.ACCENT)
         )
     xs = np.array([-w / 4, w / 4] if w > 1.2 else [0.0])
-    for row in range(rng.integers(1, 4)):
+    for row in range(rng.integers(1, 4) * pillows):
         size = (0.66 - 0.1 * row, rng.uniform(0.2, 0.4))
         parts += _pillows(
             rng, xs * (1 - 0.15 * row), d / 2 - 0.22 - 0.16 * row, top, size, [pick(rng, [cover, Finish.LINEN])]
@@ -316,9 +323,9 @@ def plant(rng: Generator) -> Piece:
     return assemble("other", parts)
 
 
-def wall_picture(rng: Generator) -> Piece:
+def wall_picture(rng: Generator, width: Range = (0.3, 1.2), height: Range = (0.3, 0.8)) -> Piece:
     """A print in a frame."""
-    w, h, edge = rng.uniform(0.3, 1.2), rng.uniform(0.3, 0.8), rng.uniform(0.01, 0.06)
+    w, h, edge = rng.uniform(*width), rng.uniform(*height), rng.uniform(0.01, 0.06)
     print_ = slab((w - 2 * edge, 0.01, h - 2 * edge), (0, -0.012, edge), Finish.PRINT)
     return assemble("other", [slab((w, 0.03, h), (0, 0, 0), Finish.WOOD), print_])
 

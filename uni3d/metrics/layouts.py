@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..data.buildings import outline
+from ..geometry.equirect import latitudes, longitudes, wall_ranges
 from ..scene.records import Layout
 
 # %% ../../nbs/05_metrics/05_layouts.ipynb #4d852241
@@ -26,14 +27,7 @@ def layout_iou(first: Layout, second: Layout) -> tuple[float, float]:
 # %% ../../nbs/05_metrics/05_layouts.ipynb #b2c9590f
 def ray_lengths(layout: Layout, camera_height: float, columns: int = 1024) -> np.ndarray:
     """(columns/2, columns) metres. The middle column looks along +x, and the top row up."""
-    longitude, latitude = (
-        ((np.arange(count) + 0.5) / count - 0.5) * span for count, span in ((columns, 2 * np.pi), (columns // 2, np.pi))
-    )
-    (x, y), (dx, dy) = layout.floor.T, (np.roll(layout.floor, -1, axis=0) - layout.floor).T
-    cos, sin = np.cos(longitude)[:, None], -np.sin(longitude)[:, None]
-    with np.errstate(divide="ignore", invalid="ignore"):  # a ray parallel to a wall never meets it
-        reach, along = (x * dy - y * dx) / (cos * dy - sin * dx), (x * sin - y * cos) / (cos * dy - sin * dx)
-    walls = np.where((reach > 0) & (abs(along - 0.5) <= 0.5 + 1e-9), reach, np.inf).min(1)
+    walls, latitude = wall_ranges(layout.floor, longitudes(columns)), latitudes(columns // 2)
     planes = np.where(latitude > 0, camera_height, layout.height - camera_height) / abs(np.sin(latitude))
     return np.minimum(np.where(np.isfinite(walls), walls, 0) / np.cos(latitude)[:, None], planes[:, None])
 
