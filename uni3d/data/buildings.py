@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['KINDS', 'numbers', 'z_up', 'read_elements', 'outline', 'element_mesh', 'element_surfaces', 'Region', 'read_regions',
-           'region_around', 'region_layout', 'describe_layout']
+           'region_around', 'region_layout', 'describe_layout', 'layout_surfaces']
 
 # %% ../../nbs/03_data/15_buildings.ipynb #5eea4040
 from collections.abc import Iterator, Sequence
@@ -213,3 +213,8 @@ def describe_layout(layout: Layout, kind: str | None = None) -> dict[str, Any]:
         "elements": [each | {"roomId": "0_0"} for each in elements],
         "regions": [region],
     }
+
+# %% ../../nbs/03_data/15_buildings.ipynb #c358641a
+def layout_surfaces(layout: Layout) -> dict[str, Mesh]:
+    """Its walls, floor and ceiling, as in `Room.surfaces`."""
+    return element_surfaces(list(read_elements(describe_layout(layout), np.eye(4))))

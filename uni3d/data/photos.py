@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['PictureLike', 'SMALLEST_SIDE', 'MOST_PIXELS', 'LONGEST_ASPECT', 'PLAUSIBLE_FOV', 'ASSUMED_FOV', 'PLAUSIBLE_HEIGHT',
-           'read_image', 'camera_from_exif', 'read_intrinsics', 'camera_from_matrix', 'read_picture', 'read_depth']
+           'read_image', 'camera_from_exif', 'read_intrinsics', 'camera_from_matrix', 'check_height', 'read_picture',
+           'read_depth']
 
 # %% ../../nbs/03_data/00_photos.ipynb #41b2fe6e
 import json
@@ -29,10 +30,10 @@ ASSUMED_FOV = 65.0
 PLAUSIBLE_HEIGHT = (0.1, 5.0)  # metres
 
 
-def _upright_rgb(image: Image.Image, name: object) -> Image.Image:
+def _upright_rgb(image: Image.Image, name: object, longest_aspect: float) -> Image.Image:
     short, long = sorted(image.size)
-    if short < SMALLEST_SIDE or short * long > MOST_PIXELS or long > LONGEST_ASPECT * short:
-        limits = f"{SMALLEST_SIDE} pixels a side to {MOST_PIXELS // 10**6} megapixels, within {LONGEST_ASPECT:g}:1"
+    if short < SMALLEST_SIDE or short * long > MOST_PIXELS or long > longest_aspect * short:
+        limits = f"{SMALLEST_SIDE} pixels a side to {MOST_PIXELS // 10**6} megapixels, within {longest_aspect:g}:1"
         raise InputError(f"{name}: is {image.width}x{image.height}; a picture must have from {limits}")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # Pillow would clip it to white
@@ -40,7 +41,7 @@ def _upright_rgb(image: Image.Image, name: object) -> Image.Image:
     return image.convert("RGB")
 
 
-def read_image(source: PictureLike) -> Image.Image:
+def read_image(source: PictureLike, longest_aspect: float = LONGEST_ASPECT) -> Image.Image:
     """An upright RGB image from a file, a PIL image, or an (H, W[, 3 or 4]) array of uint8 or of floats in 0..1."""
     if isinstance(source, np.ndarray):
         if source.dtype.kind == "f" and ((source >= 0) & (source <= 1)).all():
@@ -51,13 +52,13 @@ def read_image(source: PictureLike) -> Image.Image:
             )
         source = Image.fromarray(source)
     if isinstance(source, Image.Image):
-        return _upright_rgb(source, "the picture")
+        return _upright_rgb(source, "the picture", longest_aspect)
     from pillow_heif import register_heif_opener
 
     register_heif_opener()
     quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)  # we have our own limit
     with reading(source, "a picture") as path, quiet, Image.open(path) as image:
-        return _upright_rgb(image, path)
+        return _upright_rgb(image, path, longest_aspect)
 
 # %% ../../nbs/03_data/00_photos.ipynb #052dad21
 def _long_fov(camera: Camera) -> float:
@@ -110,6 +111,13 @@ def camera_from_matrix(width: int, height: int, intrinsics: str | Path | np.ndar
     return Camera(width, height, fx, fy, cx, cy)
 
 # %% ../../nbs/03_data/00_photos.ipynb #585d991e
+def check_height(metres: float) -> float:
+    """A camera's height, if it is plausible."""
+    if not PLAUSIBLE_HEIGHT[0] <= metres <= PLAUSIBLE_HEIGHT[1]:
+        raise InputError(f"a camera height of {metres:g} is not plausible; give metres above the floor")
+    return float(metres)
+
+
 def read_picture(
     source: PictureLike,
     camera: Camera | str | None = None,  # a whole camera, or "front3d"
@@ -147,9 +155,7 @@ def read_picture(
             f"{PLAUSIBLE_FOV[0]:g}° to {PLAUSIBLE_FOV[1]:g}°; focal lengths are in pixels, not millimetres"
         )
     if camera_height is not None:
-        if not PLAUSIBLE_HEIGHT[0] <= camera_height <= PLAUSIBLE_HEIGHT[1]:
-            raise InputError(f"a camera height of {camera_height:g} is not plausible; give metres above the floor")
-        camera = replace(camera, above_floor=camera_height)
+        camera = replace(camera, above_floor=check_height(camera_height))
     return Picture(np.array(image), camera), notes
 
 # %% ../../nbs/03_data/00_photos.ipynb #9fa45335

@@ -56,11 +56,16 @@ class BoxCodes:
         ray = torch.stack([longitude.cos(), -longitude.sin(), -latitude.clamp(-1.45, 1.45).tan()], dim=-1)
         return ray * log_range[..., None].exp() + ray.new_tensor([0, 0, STANDARD_HEIGHT])
 
-    def boxes(self) -> list[OrientedBox]:
-        """Decode N boxes."""
+    def sizes_and_yaws(self) -> tuple[Tensor, Tensor]:
+        """(N, 3) along each box's own axes, and (N,)."""
         quarters, extents = self.facing.argmax(1), self.values[:, 3:6].exp()
         size = extents[:, [1, 0, 2]].where(quarters[:, None] % 2 == 1, extents)
-        parts = self.centres(), size, yaw_axes(self.values[:, 6].double() + quarters * (math.pi / 2))
+        return size, self.values[:, 6] + quarters * (math.pi / 2)
+
+    def boxes(self) -> list[OrientedBox]:
+        """Decode N boxes."""
+        size, yaw = self.sizes_and_yaws()
+        parts = self.centres(), size, yaw_axes(yaw.double())
         return list(map(OrientedBox, *(part.detach().double().cpu().numpy() for part in parts)))
 
 # %% ../../nbs/07_panorama/11_box_head.ipynb #289ec91d

@@ -15,9 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from ..basics.files import InputError, check_version, reading
-from ..data.buildings import describe_layout, element_surfaces, numbers, read_elements
+from ..data.buildings import layout_surfaces, numbers
 from ..data.fixtures import R3DS_CLASSES
 from ..data.generated import FORMAT_VERSION
+from ..data.panoramas import COLUMNS
 from ..data.photos import read_image
 from ..data.render import Stage
 from ..data.scene_state import read_json, read_room
@@ -25,7 +26,7 @@ from ..data.shapes import slab
 from ..geometry.boxes import OrientedBox
 from ..geometry.camera import upright_pose
 from ..metrics.layouts import STANDARD_HEIGHT
-from .generate import COLUMNS, TRUTH_COLUMNS, Case, case_paths
+from .generate import TRUTH_COLUMNS, Case, case_paths
 from .homes import moved_room
 from .render import PanoramaTruth, render_panorama_truth
 from ..scene.records import Layout, Room
@@ -60,7 +61,7 @@ def traced_truth(room: Room) -> PanoramaTruth:
     assert room.layout is not None
     cube = slab((1, 1, 1), (0, 0, -0.5), 0)
     objects = [replace(item, mesh=item.mesh or cube.moved(item.box.from_unit_cube)) for item in room.objects]
-    own = element_surfaces(list(read_elements(describe_layout(room.layout), np.eye(4))))
+    own = layout_surfaces(room.layout)
     surfaces = {kind: room.surfaces.get(kind, own[kind]) for kind in ("wall", "floor", "ceiling")}
     return render_panorama_truth(Stage(replace(room, objects=objects, surfaces=surfaces)), TRUTH_COLUMNS)[0]
 

@@ -89,7 +89,7 @@ class Detector(nn.Module):
         places = self.place(position_planes(seeds.device, 16).flatten(0, 1))
         queries = self.think[0](self.start(torch.cat(start, dim=2)))
         layers = [self._answer(queries, mask_features, seeds)]
-        for look, confer, think in zip(self.look, self.confer, self.think[1:], strict=True):  # type: ignore[arg-type]
+        for look, confer, think in zip(self.look, self.confer, self.think[1:], strict=True):
             blocked = F.max_pool2d(layers[-1].mask_logits.detach(), 2).flatten(2) < -1
             blocked = blocked.scatter(2, tokens[..., None], False)  # a query may always look at its seed
             queries = think(confer(look(queries, places[tokens], (memory, places), blocked), places[tokens]))

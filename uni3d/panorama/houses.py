@@ -45,7 +45,7 @@ def house_plan(rng: Generator, sides: tuple[float, float]) -> np.ndarray:
             (rng.uniform(0.9, 1.5), rng.uniform(0.6, 0.7 * sides[1])),
             (rng.uniform(0.3, 0.7) * length, rng.uniform(0.3, 1.2)),
         )
-        wide, reach = pick(rng, [hall, alcove, rng.uniform(0.4, 0.8, 2) * (length, sides[1])])
+        wide, reach = pick(rng, [hall, alcove, tuple(rng.uniform(0.4, 0.8, 2) * (length, sides[1]))])
         start = pick(rng, [0, length - wide, rng.uniform(0, 1) * (length - wide)])
         plan = plan.union(_on_wall(main, wall, (start, start + wide), (-reach, 0.1)))
         if min(wide, reach) > 1.5 and rng.random() < 0.6:  # a second room, which widens behind a thin wall

@@ -6,20 +6,19 @@
 __all__ = ['enlarge_depth', 'depth_colours', 'Scene']
 
 # %% ../../nbs/02_scene/04_scene.ipynb #4fce75c5
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from ..basics.files import writing_folder
 from ..geometry.camera import Camera
 from ..geometry.grid import FAR, NEAR
-from .records import CLASSES, PanopticImage, PanopticVolume, Picture, Room
-from .room_files import describe, to_glb, to_html
-from .view import PALETTE, coloured_meshes, segment_colour, show, still
+from .records import PanopticImage, PanopticVolume, Picture, Room
+from .room_files import describe, write_room_files
+from .view import PALETTE, coloured_meshes, legend, show, still
 from .volume_files import FrameName, write_volume
 
 # %% ../../nbs/02_scene/04_scene.ipynb #0f37c3a4
@@ -78,19 +77,15 @@ class Scene:
         for row, pixels in enumerate((self.segment_colours(), depth_colours(self.image.depth)), 1):
             page.paste(Image.fromarray(pixels).resize(tile, Image.Resampling.NEAREST), (0, 180 * row))
         page.paste(still(self.room, 720), (tile[0], 0))
-        draw, labels = ImageDraw.Draw(page), {label for _, label, _ in self.room.meshes()} - {"ceiling"}
-        for row, label in enumerate(sorted(labels, key=CLASSES.index)):
-            draw.rectangle((tile[0] + 10, 10 + 20 * row, tile[0] + 24, 24 + 20 * row), tuple(segment_colour(label)))
-            draw.text((tile[0] + 30, 8 + 20 * row), label, "black", ImageFont.load_default(14))
+        legend(page, self.room, tile[0])
         return page
 
     def save(self, folder: str | Path, volumes: bool = False) -> Path:
         """Write the scene's files into a folder: all of them or, on any failure, none."""
         with writing_folder(folder) as partial:
-            (partial / "scene.json").write_text(json.dumps(describe(self.room, self.camera, self.warnings), indent=1))
-            (partial / "scene.glb").write_bytes(to_glb(self.room, self.camera))
-            (partial / "view.html").write_text(to_html(self.room), "utf-8")
-            self.overview().save(partial / "overview.png")
+            write_room_files(
+                partial, describe(self.room, self.camera, self.warnings), self.room, self.camera, self.overview()
+            )
             Image.fromarray((self.depth * 1000 + 0.5).clip(0, 65535).astype(np.uint16)).save(
                 partial / "depth.png", compress_level=1
             )

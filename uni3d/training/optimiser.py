@@ -7,7 +7,7 @@ __all__ = ['Schedule', 'orthogonalise', 'as_matrix', 'Muon', 'make_optimisers']
 
 # %% ../../nbs/08_training/00_optimiser.ipynb #7b7f4bee
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ class Schedule:
     muon: bool = True  # ours, for the hidden matrices; otherwise the paper's AdamW for everything
     report_every: int = 100  # steps between points of the curves, each with a checkpoint
     validate_every: int = 1000
+
+    def with_steps(self, steps: int | None) -> "Schedule":
+        """The same, for another number of steps if one is given."""
+        return self if steps is None else replace(self, steps=steps)
 
     def rate_at(self, step: int) -> float:
         """The learning rate. Until it starts to fall, a run can be made longer."""
@@ -79,7 +83,7 @@ def _kind(name: str, weight: Tensor, owner: nn.Module, muon: bool) -> str:
     """Who updates a weight: Muon if "hidden"; AdamW with weight decay if "decayed", and without if "plain"."""
     if "Norm" in type(owner).__name__ or name.endswith(("query_feat", "_embed")) or (muon and weight.ndim < 2):
         return "plain"
-    is_head = not muon or min(as_matrix(weight).shape) < 8 or ".head." in name or "class_embed" in name
+    is_head = not muon or min(as_matrix(weight).shape) < 8 or ".head." in f".{name}" or "class_embed" in name
     return "decayed" if is_head else "hidden"
 
 

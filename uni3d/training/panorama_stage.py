@@ -22,6 +22,7 @@ from ..panorama.cases import CaseFile, squaring_shift, standard_case
 from ..panorama.features import BAND, band_tokens
 from ..panorama.first_stage import FirstStage, Targets, case_targets, first_losses
 from ..panorama.generate import Case
+from ..panorama.sighting import band_of
 from .image_stage import TokenCache, jitter
 from .trainer import Step, mean_losses
 
@@ -51,12 +52,15 @@ class PanoramaStage:
         shift = training_shift(case)
         return case_targets(standard_case(case, shift))[0], shift
 
+    def batch(self, pixels: np.ndarray) -> PictureBatch:
+        """The band of a (512, 1024, 3) panorama, with its tokens."""
+        tokens = self.cache.tokens(pixels[BAND], next(self.network.parameters()).device)
+        return replace(band_of(pixels, torch.device("cpu")), tokens=tokens[None])
+
     def plain(self, file: CaseFile) -> PanoramaExample:
         """A case as it is, but for its `training_shift`."""
         targets, shift = self.targets(file)
-        band = np.roll(file.pixels()[BAND], shift, axis=1)
-        tokens = self.cache.tokens(band, next(self.network.parameters()).device)
-        return PictureBatch(torch.from_numpy(band).permute(2, 0, 1)[None], [], tokens[None]), targets
+        return self.batch(np.roll(file.pixels(), shift, axis=1)), targets
 
     def example(self, index: int, rng: np.random.Generator) -> PanoramaExample:
         """One panorama, augmented."""

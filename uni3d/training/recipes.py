@@ -40,10 +40,7 @@ class Recipe:
 
     def with_steps(self, image: int | None = None, volume: int | None = None) -> "Recipe":
         """The same, for another number of steps in either stage."""
-        first, second = (
-            schedule if steps is None else replace(schedule, steps=steps)
-            for schedule, steps in ((self.image_schedule, image), (self.volume_schedule, volume))
-        )
+        first, second = self.image_schedule.with_steps(image), self.volume_schedule.with_steps(volume)
         return replace(self, image_schedule=first, volume_schedule=second)
 
 # %% ../../nbs/08_training/06_recipes.ipynb #485039e2
