@@ -44,5 +44,6 @@ test-notebooks: setup
 
 bench: setup
 	$(BIN)/python benchmarks/reconstruct.py
+	$(BIN)/python benchmarks/panorama.py
 	$(BIN)/python benchmarks/sparse_conv.py
 	$(BIN)/python benchmarks/relations.py

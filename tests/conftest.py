@@ -21,6 +21,14 @@ settings.load_profile("quick")
 TEST_DATA = Path(os.environ.get("UNI3D_TEST_DATA", Path(__file__).parents[2] / "shared"))
 
 
+@pytest.fixture
+def progress(tmp_path, monkeypatch):
+    """The folder in which evaluations save their totals, which they now do after every case."""
+    monkeypatch.setattr("uni3d.basics.progress.user_cache_path", lambda _: tmp_path / "progress")
+    monkeypatch.setattr("uni3d.basics.progress.SAVE_EVERY", 0)
+    return tmp_path / "progress"
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -20,7 +20,10 @@ def test_bad_files_get_one_line_each_and_the_batch_goes_on(command, tmp_path):
     (tmp_path / "notes.jpg").write_text("not a picture")
     (tmp_path / "cut.jpg").write_bytes(SAMPLE.read_bytes()[:3000])
     (tmp_path / "folder").mkdir()
-    good = [shutil.copy(SAMPLE, folder / "küche <b>.jpg") for folder in (tmp_path, tmp_path / "folder")]
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos/._küche <b>.jpg").write_text("what macOS leaves on other disks")
+    shutil.copy(SAMPLE, tmp_path / "photos/küche <b>.JPG")
+    good = [shutil.copy(SAMPLE, tmp_path / "küche <b>.jpg"), "photos"]
     bad = ["missing.png", "empty.png", "notes.jpg", "cut.jpg", "folder"]
     result = command("reconstruct", *bad, *good, "--out", "out", "--fov", 62)
     assert result.returncode == 1

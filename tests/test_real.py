@@ -4,6 +4,9 @@ import numpy as np
 from PIL import Image
 
 import uni3d
+from uni3d.data.panoramas import read_panorama
+from uni3d.geometry.camera import Camera
+from uni3d.geometry.equirect import perspective_crop
 
 
 def test_prq_on_real_front3d_frames(outside, model):
@@ -22,3 +25,10 @@ def test_depth_on_real_photos_beats_a_constant(outside, model):
         errors.append(abs(predicted[valid] / true[valid] - 1).mean())
         constant_errors.append(abs(2.5 / true[valid] - 1).mean())
     assert np.mean(errors) < 0.7 * np.mean(constant_errors)
+
+
+def test_a_real_bedroom_has_a_bed_a_floor_and_walls(outside, model):
+    pixels = read_panorama(outside("real/panoramas/furnished/bedroom_aligned.png"))[0]
+    room = uni3d.reconstruct(perspective_crop(pixels, Camera.from_fov(320, 240, 80), 0.85, 0.35), model, fov=80).room
+    assert "bed" in [item.label for item in room.objects]
+    assert {"floor", "wall"} <= set(room.surfaces)

@@ -12,13 +12,16 @@ from PIL import Image
 
 import uni3d
 from uni3d.basics.files import InputError
+from uni3d.data.arrange import furnish
 from uni3d.data.catalogue import Stock
-from uni3d.data.views import room_frames
+from uni3d.data.render import Stage
+from uni3d.data.views import find_viewpoint, photograph, room_frames
 from uni3d.geometry.camera import Camera, transform
 from uni3d.geometry.meshes import Mesh, join
 from uni3d.geometry.rays import Tracer, view_rays
 from uni3d.scene.records import CLASSES, WALL
 from uni3d.scene.view import PALETTE
+from uni3d.use.lenses import through_lens
 from uni3d.use.reconstruct import SAMPLE, SAMPLE_FOV
 
 
@@ -29,6 +32,7 @@ def glb(saved):
 
 def test_the_files(saved, scene):
     assert {path.name for path in saved.iterdir()} == {
+        ".uni3d.json",
         "scene.json",
         "scene.glb",
         "view.html",
@@ -107,7 +111,7 @@ def test_a_failed_save_leaves_the_earlier_result_whole(scene, saved, tmp_path, m
     (earlier / "notes.txt").write_text("mine")
     before = {path: path.read_bytes() for path in earlier.iterdir()}
     with monkeypatch.context() as patch:
-        patch.setattr("uni3d.scene.scene.to_html", full_disk)
+        patch.setattr("uni3d.scene.room_files.to_html", full_disk)
         for folder in (earlier, tmp_path / "new"):
             with pytest.raises(OSError, match="No space"):
                 replace(scene, warnings=["changed"]).save(folder)
@@ -130,6 +134,21 @@ def test_the_cameras_height_sets_the_scale(model):
     assert np.median(high.depth / low.depth) > 1.1
     for scene in (low, high):
         assert abs(np.median(scene.room.surfaces["floor"].vertices[:, 2])) < 0.05
+
+
+def test_a_narrow_and_a_wide_lens_put_the_walls_within_15_percent(model):
+    narrow, wide = (replace(Camera.from_fov(320, 240, fov), above_floor=1.4, tilt=(-0.25, 0.0)) for fov in (50, 90))
+    differences = []
+    for rng in map(np.random.default_rng, range(4)):
+        stage = Stage(furnish(rng, Stock(folder=None), True))
+        pose = find_viewpoint(rng, stage, narrow)
+        frames = [photograph(np.random.default_rng(0), stage, camera, pose, True) for camera in (narrow, wide)]
+        near, far = (
+            uni3d.reconstruct(each.picture.pixels, model, fov=each.picture.camera.fov, camera_height=1.4).depth
+            for each in frames
+        )
+        differences.append(np.median(abs(through_lens(far, wide, narrow) / near - 1)[frames[0].image.classes == WALL]))
+    assert np.median(differences) < 0.15
 
 
 def test_a_sensors_depth_is_used_and_gives_the_pose(model):

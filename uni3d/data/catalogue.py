@@ -18,6 +18,7 @@ import numpy as np
 from numpy.random import Generator
 
 from ..basics.files import reading
+from ..basics.limits import MOST_WEIGHTS, check_archive
 from .furniture import ROLES, pick
 from .shapes import Finish, Piece, assemble
 from ..geometry.meshes import Mesh
@@ -89,6 +90,7 @@ def list_models(folder: Path) -> tuple[Entry, ...]:
     entries = []
     for library in sorted(folder.glob("*.sh3f")):
         with reading(library, "a furniture library"), zipfile.ZipFile(library) as archive:
+            check_archive(library, MOST_WEIGHTS // 2)
             text = archive.read("PluginFurnitureCatalog.properties").decode("latin-1")
             fields = dict(re.findall(r"^(\w+#\d+)=(.*?)\s*$", text, re.MULTILINE))
             for n in re.findall(r"^model#(\d+)=", text, re.MULTILINE):

@@ -6,15 +6,13 @@
 __all__ = ['SOURCES', 'FrameFile', 'split_lists', 'has_split_lists', 'find_frames', 'benchmark_of']
 
 # %% ../../nbs/03_data/13_folders.ipynb #773f727e
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from ..basics.files import InputError, reading
+from ..basics.limits import parse_json, read_text, reading_arrays
 from .front3d import read_frame
 from .generated import load_generated
 from .matterport import Helps, matterport_name, read_matterport
@@ -69,7 +67,7 @@ class FrameFile:
         """Whether the frame comes with any 3D truth."""
         if self.layout != "generated":
             return any(path.exists() for path in self.files.volume_paths())
-        with self.naming_source(), reading(self.path, "a generated frame"), np.load(self.path) as file:
+        with self.naming_source(), reading_arrays(self.path, "a generated frame") as file:
             return "voxels" in file
 
     def read(self, with_volume: bool = True, weighted: bool = True) -> Frame:
@@ -111,7 +109,7 @@ def has_split_lists(root: str | Path) -> bool:
 
 def _listed_frames(root: Path, path: Path) -> list[FrameFile]:
     with reading(path, "a split list, a JSON array of objects with scene_id and image_id"):
-        pairs = {(str(entry["scene_id"]), str(entry["image_id"]).zfill(4)) for entry in json.loads(path.read_bytes())}
+        pairs = {(str(entry["scene_id"]), str(entry["image_id"]).zfill(4)) for entry in parse_json(read_text(path))}
     present = {(frame.house.name, frame.number): frame for frame in _all_frames(root)}
     if missing := sorted(pairs - present.keys()):
         raise InputError(

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..basics.files import InputError, reading, writing
+from ..basics.files import InputError, writing
+from ..basics.limits import reading_arrays
 from .photos import read_depth, read_image
 from ..geometry.camera import FRONT3D_CAMERA
 from ..scene.records import Frame, PanopticImage, Picture
@@ -29,7 +30,7 @@ def read_pixels(path: Path) -> np.ndarray:
 def read_labelled(depth_file: Path, label_file: Path) -> PanopticImage:
     """The 2D truth of either benchmark, or a prediction in its format."""
     depth = read_depth(depth_file)
-    with reading(label_file, "a NumPy archive with `data`"), np.load(label_file) as file:
+    with reading_arrays(label_file, "a NumPy archive with `data`") as file:
         labels = file["data"]
     if depth.shape != (240, 320):
         raise InputError(f"{depth_file}: is {depth.shape[1]}x{depth.shape[0]}, not 320x240")

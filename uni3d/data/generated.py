@@ -7,10 +7,7 @@ __all__ = ['FORMAT_VERSION', 'save_generated', 'load_generated', 'SetPlan', 'rec
 
 # %% ../../nbs/03_data/11_generated.ipynb #426850b8
 import json
-import multiprocessing
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +15,8 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..basics.files import InputError, check_version, keep_record, reading, writing
+from ..basics.files import InputError, check_version, keep_record, writing
+from ..basics.limits import reading_arrays
 from .catalogue import DEBIAN_FURNITURE, Entry, Stock, read_catalogue
 from .front3d import write_frame
 from .views import room_frames
@@ -55,7 +53,7 @@ def save_generated(path: Path, frame: Frame) -> None:
 
 def load_generated(path: Path, with_volume: bool = True) -> Frame:
     """The frame that `save_generated` wrote."""
-    with reading(path, "a generated frame"), np.load(path) as file:
+    with reading_arrays(path, "a generated frame") as file:
         check_version(path, file["format_version"], FORMAT_VERSION)
         fields = json.loads(str(file["camera"]))
         picture = Picture(file["pixels"], Camera(**fields | {"tilt": tuple(fields["tilt"])}))
@@ -122,16 +120,18 @@ def record_set(folder: Path, plan: dict[str, object], entries: Sequence[Entry]) 
     credits = sorted({f"{entry.creator} ({entry.library.stem})" for entry in entries})
     record = {"format_version": FORMAT_VERSION, **plan, "furniture_by": credits}
     del record["rooms"]
-    keep_record(folder / "set.json", record, "a set made with other settings or furniture")
+    keep_record(
+        folder / "set.json", record, "a set made with other settings or furniture", ["room[0-9]????", "scenes/*"]
+    )
 
 
 def for_each_room(write: Callable[[int], None], rooms: int, workers: int | None) -> None:
     """In several processes, with a progress bar."""
-    workers = workers or min(os.cpu_count() or 1, rooms // 8 + 1)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        done = pool.map(write, range(rooms)) if workers > 1 else map(write, range(rooms))
-        for _ in tqdm(done, "rooms", rooms, disable=None):
-            pass
+    from joblib import Parallel, cpu_count, delayed  # its processes start afresh, and need no `__main__` guard
+
+    pool = Parallel(workers or min(cpu_count(), rooms // 8 + 1), return_as="generator_unordered")
+    for _ in tqdm(pool(map(delayed(write), range(rooms))), "rooms", rooms, disable=None):
+        pass
 
 
 def generate(

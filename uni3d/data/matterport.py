@@ -10,11 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
-from ..basics.files import InputError, reading
+from ..basics.files import InputError
 from .front3d import read_labelled, read_pixels
-from .photos import camera_from_matrix
+from .photos import camera_from_matrix, open_image
 from ..geometry.grid import SIDE, grid_shift
 from ..scene.records import Frame, PanopticImage, Picture
 from ..scene.volume_files import FrameName, read_array, read_volume
@@ -66,6 +65,6 @@ def read_matterport(name: FrameName, helps: Helps, with_volume: bool = True, wei
         volume = read_volume(name, weighted=weighted, flipped=False)
         volume = replace(volume, frustum=outside == 0, shift=grid_shift(picture.camera))
     if helps.room_mask:
-        with reading(_beside(name, "room_mask").path("rm", ".png"), "a mask") as path, Image.open(path) as mask:
+        with open_image(_beside(name, "room_mask").path("rm", ".png"), "a mask") as mask:
             room_mask = np.array(mask).reshape(240, 320, -1)[..., 0] > 0
     return Frame(f"{name.house.name}/{name.before}{name.after}", picture, image, volume, room_mask)

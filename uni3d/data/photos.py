@@ -4,21 +4,25 @@
 
 # %% auto #0
 __all__ = ['PictureLike', 'SMALLEST_SIDE', 'MOST_PIXELS', 'LONGEST_ASPECT', 'PLAUSIBLE_FOV', 'ASSUMED_FOV', 'PLAUSIBLE_HEIGHT',
-           'read_image', 'camera_from_exif', 'read_intrinsics', 'camera_from_matrix', 'check_height', 'read_picture',
-           'read_depth']
+           'FORMATS', 'open_image', 'check_pixels', 'read_image', 'camera_from_exif', 'read_intrinsics',
+           'camera_from_matrix', 'check_height', 'read_picture', 'read_depth']
 
 # %% ../../nbs/03_data/00_photos.ipynb #41b2fe6e
-import json
 import math
+import numbers
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from ..basics.files import InputError, reading
+from ..basics.limits import parse_json, read_text, reading_arrays
 from ..geometry.camera import FRONT3D_CAMERA, Camera
 from ..scene.records import Picture
 
@@ -30,15 +34,49 @@ ASSUMED_FOV = 65.0
 PLAUSIBLE_HEIGHT = (0.1, 5.0)  # metres
 
 
+# By content. Not PostScript, which Pillow would hand to an interpreter.
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "HEIF", "AVIF", "BMP", "GIF", "PPM", "JPEG2000", "TGA")
+
+
+@contextmanager
+def open_image(source: str | Path, kind: str) -> Iterator[Image.Image]:
+    """`reading`, for a picture that is not too large. Nothing has been decoded yet."""
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+    Image.init()
+    quiet = warnings.catch_warnings(action="ignore")  # of damaged metadata, and of a size that we limit ourselves
+    with reading(source, kind) as path, quiet:
+        try:
+            with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as image:
+                check_pixels(*image.size, path)
+                yield image
+        except Image.DecompressionBombError as error:
+            raise InputError(f"{path}: has more than {MOST_PIXELS // 10**6} megapixels") from error
+
+
+def check_pixels(width: int, height: int, name: object) -> None:
+    """Before they are decoded."""
+    if width * height > MOST_PIXELS:
+        raise InputError(f"{name}: is {width}x{height}, more than {MOST_PIXELS // 10**6} megapixels")
+
+
 def _upright_rgb(image: Image.Image, name: object, longest_aspect: float) -> Image.Image:
     short, long = sorted(image.size)
     if short < SMALLEST_SIDE or short * long > MOST_PIXELS or long > longest_aspect * short:
         limits = f"{SMALLEST_SIDE} pixels a side to {MOST_PIXELS // 10**6} megapixels, within {longest_aspect:g}:1"
         raise InputError(f"{name}: is {image.width}x{image.height}; a picture must have from {limits}")
+    lens = image.getexif().get_ifd(ExifTags.IFD.Exif)  # a TIFF's goes with its file
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow would clip it to white
-        image = image.convert("I").point(lambda value: value / 257)
-    return image.convert("RGB")
+    if image.mode[0] in "IF":  # 16 bits, or floats, which Pillow would clip
+        values = np.nan_to_num(np.array(image, np.float32))
+        white = 65535 if image.mode[0] == "I" else 1 if values.max() <= 1 else max(values.max(), 255)
+        grey = Image.fromarray((values * (255 / white) + 0.5).clip(0, 255).astype(np.uint8))
+        grey.info, image = image.info, grey
+    image.info = {key: value for key, value in image.info.items() if key != "transparency"} | {
+        "lens": lens or image.info.get("lens", {})
+    }
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def read_image(source: PictureLike, longest_aspect: float = LONGEST_ASPECT) -> Image.Image:
@@ -53,12 +91,8 @@ def read_image(source: PictureLike, longest_aspect: float = LONGEST_ASPECT) -> I
         source = Image.fromarray(source)
     if isinstance(source, Image.Image):
         return _upright_rgb(source, "the picture", longest_aspect)
-    from pillow_heif import register_heif_opener
-
-    register_heif_opener()
-    quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)  # we have our own limit
-    with reading(source, "a picture") as path, quiet, Image.open(path) as image:
-        return _upright_rgb(image, path, longest_aspect)
+    with open_image(source, "a picture") as image:
+        return _upright_rgb(image, source, longest_aspect)
 
 # %% ../../nbs/03_data/00_photos.ipynb #052dad21
 def _long_fov(camera: Camera) -> float:
@@ -69,27 +103,72 @@ def _is_plausible(camera: Camera) -> bool:
     return PLAUSIBLE_FOV[0] <= _long_fov(camera) <= PLAUSIBLE_FOV[1] and min(camera.fx, camera.fy) > 0
 
 
+def _exif_focals(image: Image.Image) -> Iterator[tuple[float, float]]:
+    """Each focal length that the file gives: in millimetres, and in pixels."""
+    lens = image.info.get("lens") or image.getexif().get_ifd(ExifTags.IFD.Exif)
+    tags = {ExifTags.TAGS.get(tag): float(value) for tag, value in lens.items() if isinstance(value, numbers.Real)}
+    if (film := tags.get("FocalLengthIn35mmFilm")) is not None:
+        yield film, film * math.hypot(*image.size) / math.hypot(36, 24)
+    unit = {2: 25.4, 3: 10.0, 4: 1.0}.get(int(tags.get("FocalPlaneResolutionUnit", 2)))  # millimetres
+    if unit and (true := tags.get("FocalLength")) and (density := tags.get("FocalPlaneXResolution")):
+        full = max(tags.get("ExifImageWidth", 0), tags.get("ExifImageHeight", 0)) or max(image.size)
+        yield true, true * density / unit * max(image.size) / full
+
+
 def camera_from_exif(image: Image.Image) -> tuple[Camera, list[str]]:
     """The camera that the file describes or, failing that, a typical one, with a note for the user."""
-    film_focal = image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.FocalLengthIn35mmFilm)
     reason = "the picture has no focal length"
-    if isinstance(film_focal, int | float):
-        camera = Camera.from_focal(*image.size, film_focal * math.hypot(*image.size) / math.hypot(36, 24))
-        if _is_plausible(camera):
+    for millimetres, pixels in _exif_focals(image):
+        if _is_plausible(camera := Camera.from_focal(*image.size, pixels)):
             return replace(camera, source="exif"), []
-        reason = f"the EXIF focal length of {film_focal} mm is not plausible for a room"
+        reason = f"the EXIF focal length of {millimetres:g} mm is not plausible for a room"
     camera = Camera.from_focal(*image.size, max(image.size) / 2 / math.tan(math.radians(ASSUMED_FOV) / 2))
     return replace(camera, source="assumed"), [f"{reason}; assumed a field of view of {camera.fov:.0f}°"]
 
 # %% ../../nbs/03_data/00_photos.ipynb #64d6414e
+def _read_array(path: Path) -> np.ndarray:
+    """A `.npy` file, or a `.npz` with one array."""
+    if path.suffix.lower() == ".npy":
+        values = np.load(path, mmap_mode="r")
+        check_pixels(len(values), values[0].size, path)
+        return np.array(values)
+    with reading_arrays(path, "a NumPy archive") as file:
+        if len(file.files) != 1:
+            raise ValueError(f"it must hold one array, and has {', '.join(file.files) or 'none'}")
+        return file[file.files[0]]
+
+
+def _matrix_in(document: Any) -> Any:
+    """From JSON: rows, or an object with `fx`, `fy`, `cx` and `cy`, or one with the matrix under a usual name."""
+    if not isinstance(document, dict):
+        return document
+    named = {key.lower(): value for key, value in document.items()}
+    if named.keys() >= {"fx", "fy", "cx", "cy"}:
+        return [[named["fx"], 0, named["cx"]], [0, named["fy"], named["cy"]], [0, 0, 1]]
+    for key in named.keys() & {"k", "intrinsics", "intrinsic_matrix", "camera_matrix", "camera"}:
+        return _matrix_in(named[key])
+    raise ValueError("it has neither fx, fy, cx and cy, nor a matrix called K")
+
+
 def read_intrinsics(path: str | Path) -> np.ndarray:
-    """A matrix from a NumPy file, a JSON list of rows, or text with one row to a line."""
+    """A matrix from a NumPy file, from JSON, or from text with one row to a line or all on one."""
     with reading(path, "a 3x3 or 4x4 matrix") as file:
-        if file.suffix.lower() == ".npy":
-            return np.load(file).astype(float)
-        if file.suffix.lower() == ".json":
-            return np.array(json.loads(file.read_bytes()), float)
-        return np.loadtxt([re.sub('[,;"]', " ", line) for line in file.read_text("utf-8-sig").splitlines()])
+        if file.suffix.lower() in (".npy", ".npz"):
+            matrix = _read_array(file).astype(float)
+        elif file.suffix.lower() == ".json":
+            matrix = np.array(_matrix_in(parse_json(read_text(file, 1_000_000))), float)
+        else:
+            lines = [
+                re.sub(r'[,;"\[\]]', " ", line.partition("#")[0]).split()
+                for line in read_text(file, 1_000_000).splitlines()
+            ]
+            if len({len(line) for line in lines if line}) != 1:
+                raise ValueError("its rows must have the same number of values, each with a point for its decimals")
+            matrix = np.array([line for line in lines if line], float).squeeze()
+    if matrix.shape in ((9,), (16,)):  # by rows or, as Open3D has it, by columns: the zeros tell which
+        matrix = matrix.reshape(math.isqrt(len(matrix)), -1)
+        return matrix.T if matrix[2, 0] and not matrix[0, 2] else matrix
+    return matrix
 
 
 def camera_from_matrix(width: int, height: int, intrinsics: str | Path | np.ndarray) -> Camera:
@@ -101,6 +180,7 @@ def camera_from_matrix(width: int, height: int, intrinsics: str | Path | np.ndar
         matrix.shape not in ((3, 3), (4, 4))
         or not np.isfinite(matrix).all()
         or not np.allclose(matrix[2, :3], (0, 0, 1))
+        or abs(matrix[[0, 1], [1, 0]]).max() > 0.01 * abs(matrix[0, 0])
     ):
         raise InputError(f"{name}: expected numbers in the rows 'fx 0 cx', '0 fy cy' and '0 0 1' (3x3 or 4x4)")
     fx, fy, cx, cy = map(float, matrix[[0, 1, 0, 1], [0, 1, 2, 2]])
@@ -159,15 +239,30 @@ def read_picture(
     return Picture(np.array(image), camera), notes
 
 # %% ../../nbs/03_data/00_photos.ipynb #9fa45335
-def _depth_values(path: Path) -> np.ndarray:
-    if path.suffix.lower() == ".npy":
-        return np.load(path)
-    if path.suffix.lower() == ".exr":
-        import OpenEXR
+def _exr_depth(path: Path) -> np.ndarray:
+    import OpenEXR
 
-        channels = OpenEXR.File(str(path), separate_channels=True).channels()
-        return channels.get("Z", next(iter(channels.values()))).pixels
-    with Image.open(path) as image:
+    header = OpenEXR.File(str(path), header_only=True).header()
+    width, height = (header["dataWindow"][1].astype(int) - header["dataWindow"][0] + 1).tolist()
+    check_pixels(width * -(-len(header["channels"]) // 4), height, path)
+    channels = {
+        name.lower(): each.pixels for name, each in OpenEXR.File(str(path), separate_channels=True).channels().items()
+    }
+    named = [each for name, each in channels.items() if name.rpartition(".")[2] in ("z", "depth")]
+    found = (
+        named or [each for name, each in channels.items() if name != "a" and each.any()] or [np.zeros((height, width))]
+    )
+    if not all(np.array_equal(each, found[0], equal_nan=True) for each in found):
+        raise ValueError(f"its channels {', '.join(channels).upper()} differ; call the depth Z")
+    return found[0]
+
+
+def _depth_values(path: Path) -> np.ndarray:
+    if path.suffix.lower() in (".npy", ".npz"):
+        return _read_array(path)
+    if path.suffix.lower() == ".exr":
+        return _exr_depth(path)
+    with open_image(path, "a depth map") as image:
         return np.array(ImageOps.exif_transpose(image))
 
 
@@ -178,6 +273,7 @@ def read_depth(source: str | Path | np.ndarray) -> np.ndarray:
     else:
         with reading(source, "a depth map") as path:
             name, values = str(path), _depth_values(path)
+    values = values.squeeze() if values.ndim > 2 else values
     if values.ndim != 2 or not values.size or values.dtype.kind not in "uif" or values.dtype.itemsize == 1:
         raise InputError(
             f"{name}: depth is one channel of 16-bit mm or float metres, not {values.shape} {values.dtype}"

@@ -6,10 +6,10 @@
 __all__ = ['Stage', 'dot', 'render_truth', 'share_light', 'soft_light', 'develop', 'render_colour']
 
 # %% ../../nbs/03_data/08_render.ipynb #b499bd71
-import numba
 import numpy as np
 from numpy.random import Generator
 
+from ..basics.compiling import compiled
 from .materials import Material, albedo
 from .shapes import Finish
 from ..geometry.camera import Camera
@@ -68,7 +68,7 @@ def _tiled_sphere(rng: Generator, height: int, width: int) -> np.ndarray:
     return np.tile(block.astype(np.float32), (height // 5 + 1, width // 5 + 1, 1))[:height, :width].reshape(-1, 3)
 
 
-@numba.njit(cache=True, fastmath=True)
+@compiled(fastmath=True)
 def share_light(light: np.ndarray, points: np.ndarray, normals: np.ndarray, reach: int) -> np.ndarray:
     """(H, W, 2) light, averaged over the nearby pixels that lie on the same surface."""
     height, width = light.shape[:2]

@@ -18,7 +18,9 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..basics.files import InputError, reading, writing
+from ..basics.files import InputError, writing
+from ..basics.limits import reading_arrays
+from ..basics.progress import stamps
 from .folders import FrameFile
 from ..scene.records import Frame, PanopticVolume
 
@@ -28,12 +30,12 @@ FORMAT_VERSION = 1
 
 def _save(path: Path, volume: PanopticVolume) -> None:
     fields: dict[str, Any] = vars(volume) | {"coords": volume.coords.T.astype(np.uint8, order="C")}
-    with writing(path) as partial:
+    with suppress(PermissionError), writing(path) as partial:  # on Windows, another process may have it open
         np.savez_compressed(partial, **{name: value for name, value in fields.items() if value is not None})
 
 
 def _load(path: Path) -> PanopticVolume:
-    with reading(path, "a cached volume"), np.load(path) as file:
+    with reading_arrays(path, "a cached volume") as file:
         fields = dict(file)
         fields |= {"coords": fields["coords"].T, "truncation": float(fields["truncation"])}
         fields["shift"] = tuple(fields["shift"].tolist())
@@ -48,8 +50,7 @@ class VolumeCache:
 
     def entry(self, file: FrameFile) -> Path:
         """Where a frame's copy is, or would be."""
-        sources = [path.resolve() for path in file.files.volume_paths() if path.exists()]
-        stamp = repr([FORMAT_VERSION, *((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in sources)])
+        stamp = repr([FORMAT_VERSION, *stamps(file.files.volume_paths())])
         name = hashlib.sha1(stamp.encode()).hexdigest()
         return self.folder / name[:2] / f"{name}.npz"
 

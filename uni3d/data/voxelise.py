@@ -6,9 +6,9 @@
 __all__ = ['TRUNCATION', 'distance_field', 'voxelise']
 
 # %% ../../nbs/03_data/09_voxelise.ipynb #87c277ee
-import numba
 import numpy as np
 
+from ..basics.compiling import compiled
 from .render import Stage
 from ..geometry.camera import Camera, transform
 from ..geometry.grid import SIDE, frustum_mask, to_index
@@ -18,7 +18,7 @@ from ..scene.records import WALL, PanopticVolume
 TRUNCATION = 12.0  # voxels
 
 
-@numba.njit(cache=True, fastmath=True, inline="always")
+@compiled(fastmath=True, inline="always")
 def _squared_distance(corners: np.ndarray, face: int, x: float, y: float, z: float) -> float:
     """From a point to a triangle of (F, 3, 3) `corners`: to its plane if the foot lies inside, else to an edge."""
     t = corners[face]
@@ -38,7 +38,7 @@ def _squared_distance(corners: np.ndarray, face: int, x: float, y: float, z: flo
     return ((x - t[0, 0]) * nx + (y - t[0, 1]) * ny + (z - t[0, 2]) * nz) ** 2 / area
 
 # %% ../../nbs/03_data/09_voxelise.ipynb #4ebed647
-@numba.njit(cache=True, fastmath=True)
+@compiled(fastmath=True)
 def _seed(corners: np.ndarray, inside: np.ndarray, squared: np.ndarray, nearest: np.ndarray) -> np.ndarray:
     """Give every voxel within 1 of a triangle its exact nearest one. Returns those voxels' flat indices."""
     seeds = []
@@ -62,7 +62,7 @@ def _seed(corners: np.ndarray, inside: np.ndarray, squared: np.ndarray, nearest:
     return np.array(seeds, np.int64)
 
 
-@numba.njit(cache=True, fastmath=True)
+@compiled(fastmath=True)
 def _spread(
     corners: np.ndarray, inside: np.ndarray, squared: np.ndarray, nearest: np.ndarray, front: np.ndarray
 ) -> np.ndarray:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..basics.files import InputError
+from ..basics.limits import MOST_WEIGHTS, check_archive
 from .config import PAPER, ModelConfig
 from .network import Uni3D
 
@@ -99,6 +100,7 @@ class _Shell:
 
 def read_pickled_weights(path: Path) -> dict[str, Tensor]:
     """The tensors under `model`, or the file's own if it has nothing else."""
+    check_archive(path, MOST_WEIGHTS)
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     with torch.serialization.safe_globals([(_Shell, name) for name in foreign]):
         try:

@@ -19,6 +19,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 from torch import Tensor
 
+from ..basics.compiling import compiled
+
 # %% ../../nbs/04_model/10_kernels.ipynb #55f74528
 LANES = 8  # a tile is 8 x 8 floats: eight registers on AVX2, sixteen on Arm
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
@@ -80,7 +82,7 @@ def _store(_: Any, tile: Any, out: Any, start: Any, stride: Any) -> Any:
     return types.void(tile, out, types.int64, types.int64), emit
 
 # %% ../../nbs/04_model/10_kernels.ipynb #11a3f9f8
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _convolve_rows(features: Any, table: Any, kernel: Any, out: Any, first: int, last: int) -> None:
     taps, inputs, outputs = kernel.shape
     end, all_missing = len(table) - 1, LANES * (len(features) - 1) * inputs
@@ -98,14 +100,14 @@ def _convolve_rows(features: Any, table: Any, kernel: Any, out: Any, first: int,
             _store(tile, out, i * outputs + block, outputs)
 
 
-@numba.njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _convolve(features: Any, table: Any, kernel: Any, out: Any, parts: int) -> None:
     share = -(-len(table) // (parts * LANES)) * LANES
     for part in numba.prange(parts):
         _convolve_rows(features, table, kernel, out, part * share, min((part + 1) * share, len(table)))
 
 # %% ../../nbs/04_model/10_kernels.ipynb #e2586e05
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def _correlate_rows(features: Any, table: Any, gradient: Any, total: Any, first: int, last: int) -> None:
     taps, inputs, outputs = total.shape
     missing, chunk = len(features) - 1, np.empty_like(total)
@@ -129,14 +131,14 @@ def _correlate_rows(features: Any, table: Any, gradient: Any, total: Any, first:
         total += chunk
 
 
-@numba.njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _correlate(features: Any, table: Any, gradient: Any, totals: Any, parts: int) -> None:
     share = -(-len(table) // parts)
     for part in numba.prange(parts):
         _correlate_rows(features, table, gradient, totals[part], part * share, min((part + 1) * share, len(table)))
 
 # %% ../../nbs/04_model/10_kernels.ipynb #fdf65acc
-@numba.njit(cache=True, parallel=True)
+@compiled(parallel=True)
 def _find(keys: Any, bases: Any, offsets: Any, table: Any, parts: int) -> None:
     share, count = -(-len(bases) // parts), len(keys) - 1  # the last key is a sentinel
     for part in numba.prange(parts):
@@ -153,7 +155,7 @@ def _find(keys: Any, bases: Any, offsets: Any, table: Any, parts: int) -> None:
 _FOLD = 32  # rows taken as one, so that a row of 8 channels fills the vector unit
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def channel_sums(first: Any, second: Any, centre: Any) -> Any:
     """(2, C) float64: over the rows of two (N, C) arrays, Σ first and Σ first·(second - centre)."""
     a, b, width = first.ravel(), second.ravel(), _FOLD * len(centre)
@@ -166,7 +168,7 @@ def channel_sums(first: Any, second: Any, centre: Any) -> Any:
     return np.stack((plain, product)).reshape(2, _FOLD, -1).sum(1)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled(nogil=True)
 def channel_mix(first: Any, second: Any, factors: Any, out: Any) -> None:
     """out = p·first + q·(second - centre) + r, where (4, C) `factors` holds p, q, centre and r."""
     a, b, flat, width = first.ravel(), second.ravel(), out.ravel(), _FOLD * factors.shape[1]

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from ..basics.files import InputError, check_version, reading
+from ..basics.limits import reading_arrays
 from ..data.buildings import layout_surfaces, numbers
 from ..data.fixtures import R3DS_CLASSES
 from ..data.generated import FORMAT_VERSION
@@ -94,7 +95,7 @@ class CaseFile:
         path = case_paths(self.scene.parents[1], self.name)[1]
         if not path.exists():
             return Case(self.name, self.pixels(), room, traced_truth(room))
-        with reading(path, "a panorama's truth"), np.load(path) as file:
+        with reading_arrays(path, "a panorama's truth") as file:
             check_version(path, file["format_version"], FORMAT_VERSION)
             truth = PanoramaTruth(file["instances"], file["distance"] / np.float32(1000), file["visible"])
         if len(truth.visible) != len(room.objects):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from ..basics.files import writing_folder
+from ..basics.results import writing_folder
 from ..geometry.boxes import BOX_EDGES
 from ..geometry.camera import Camera, room_from_camera
 from ..geometry.equirect import longitudes, to_angles, wall_ranges
@@ -58,6 +58,7 @@ class PanoramaScene:
     room: Room
     masks: np.ndarray  # (N, 256, 512) bool, one for each object
     warnings: list[str]
+    origin: tuple[str, ...] = ()  # see `origin_of`
 
     def describe(self) -> dict[str, Any]:
         """The content of `scene.json`."""
@@ -76,7 +77,7 @@ class PanoramaScene:
 
     def save(self, folder: str | Path) -> Path:
         """Write the scene's files into a folder: all of them or, on any failure, none."""
-        with writing_folder(folder) as partial:
+        with writing_folder(folder, self.origin) as partial:
             write_room_files(partial, self.describe(), self.room, self.camera, self.overview())
         return Path(folder)
 

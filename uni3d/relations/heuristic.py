@@ -6,6 +6,7 @@
 __all__ = ['Attachments', 'attachments', 'paper_support', 'hard_cases', 'support_statements', 'support_tree', 'RelationScores']
 
 # %% ../../nbs/06_relations/04_heuristic.ipynb #883f0861
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -110,12 +111,12 @@ def support_tree(room: Room) -> dict[Id, Id | None]:
 class RelationScores:
     """Attachment or support F1, pooled over rooms. Both sides must use the same ids."""
 
-    kinds: dict[str, F1] = field(default_factory=dict)
+    kinds: dict[str, F1] = field(default_factory=lambda: defaultdict(F1))
 
     def add(self, predicted: dict[str, set[Hashable]], true: dict[str, set[Hashable]]) -> "RelationScores":
         """One room's statements."""
         for kind in true:
-            self.kinds.setdefault(kind, F1()).add(predicted[kind], true[kind])
+            self.kinds[kind].add(predicted[kind], true[kind])
         return self
 
     def summary(self) -> dict[str, float | None]:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ..basics.files import writing_folder
+from ..basics.results import writing_folder
 from ..geometry.camera import Camera
 from ..geometry.grid import FAR, NEAR
 from .records import PanopticImage, PanopticVolume, Picture, Room
@@ -49,6 +49,7 @@ class Scene:
     image: PanopticImage  # the 2D result, at the network's size, with the ids of the 3D segments
     volume: PanopticVolume
     warnings: list[str]
+    origin: tuple[str, ...] = ()  # see `origin_of`
 
     @property
     def camera(self) -> Camera:
@@ -82,7 +83,7 @@ class Scene:
 
     def save(self, folder: str | Path, volumes: bool = False) -> Path:
         """Write the scene's files into a folder: all of them or, on any failure, none."""
-        with writing_folder(folder) as partial:
+        with writing_folder(folder, self.origin) as partial:
             write_room_files(
                 partial, describe(self.room, self.camera, self.warnings), self.room, self.camera, self.overview()
             )

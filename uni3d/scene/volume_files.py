@@ -11,14 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ..basics.files import InputError, reading, writing
+from ..basics.files import InputError, writing
+from ..basics.limits import reading_arrays
 from ..geometry.grid import SIDE, flip_stored
 from .records import CLASSES, PanopticVolume
 
 # %% ../../nbs/02_scene/01_volume_files.ipynb #02639091
 def read_array(path: Path, shape: tuple[int, ...], key: str = "data") -> np.ndarray:
     """An array of one of the benchmark's `.npz` files, which must have this shape."""
-    with reading(path, f"a NumPy archive with `{key}`"), np.load(path) as file:
+    with reading_arrays(path, f"a NumPy archive with `{key}`") as file:
         data = file[key]
     if data.shape != shape:
         raise InputError(f"{path}: holds an array of shape {data.shape}, not {shape}")

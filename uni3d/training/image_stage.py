@@ -8,6 +8,7 @@ __all__ = ['ImageExample', 'TokenCache', 'forget_pose', 'jitter', 'ImageStage']
 # %% ../../nbs/08_training/04_image_stage.ipynb #ba4e2488
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -39,11 +40,12 @@ class TokenCache:
     def tokens(self, pixels: np.ndarray, device: torch.device) -> Tensor:
         """(H/16, W/16, C) float16 for (H, W, 3) pixels, on the CPU; computed on `device` the first time."""
         path = self.folder / f"{hashlib.sha1(pixels.tobytes()).hexdigest()}.npy"
-        if not path.exists():
-            tokens = self.compute(torch.tensor(pixels, device=device).permute(2, 0, 1)[None])[0]
-            with writing(path) as partial:
-                np.save(partial, tokens.half().cpu().numpy())
-        return torch.from_numpy(np.load(path))
+        with suppress(OSError, ValueError, EOFError):  # it is missing, or damaged
+            return torch.from_numpy(np.load(path))
+        tokens = self.compute(torch.tensor(pixels, device=device).permute(2, 0, 1)[None])[0].half().cpu()
+        with suppress(PermissionError), writing(path) as partial:  # on Windows, another process may have it open
+            np.save(partial, tokens.numpy())
+        return tokens
 
     def batch(self, picture: Picture, network: ImageNetwork) -> PictureBatch:
         """One picture, with its tokens if the network reads any."""

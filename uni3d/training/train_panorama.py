@@ -22,7 +22,7 @@ from ..panorama.relation_network import SUPERVISIONS
 from .optimiser import Schedule
 from .panorama_stage import PanoramaStage
 from .relation_stage import RelationStage, detect
-from .train import run_record
+from .train import RUN_FILES, run_record
 from .trainer import Hardware, Trainer
 
 # %% ../../nbs/08_training/10_train_panorama.ipynb #8a1c9a74
@@ -107,7 +107,7 @@ def train_panorama(
     with first_goes_first():
         cases, validation = training_cases(recipe, data, meshes)
         record = run_record(asdict(recipe.with_steps(1, 1)), [file.name for file in cases], start)
-        keep_record(run / "recipe.json", record, "a run of another recipe, start or data")
+        keep_record(run / "recipe.json", record, "a run of another recipe, start or data", RUN_FILES)
     first = PanoramaStage(model.first, cases, validation, Path(cache or settings.data / "cache"))
     history = Trainer(first, recipe.first_schedule, run / "first.pt", recipe.seed, hardware).run()
     second = RelationStage(model.relations, partial(detect, first), cases, validation, recipe.support)

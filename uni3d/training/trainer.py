@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ..basics.files import InputError, check_version, clear_partials, reading, writing
+from ..basics.limits import MOST_WEIGHTS, check_archive
 from ..basics.processes import add_by_name, add_up, gather, is_first, process_place, share
 from .curves import Curves, History
 from .optimiser import Schedule, make_optimisers
@@ -137,6 +138,7 @@ class Trainer:
     def restore(self) -> None:
         """Read the checkpoint."""
         with reading(self.checkpoint, "a checkpoint of this network") as path:
+            check_archive(path, MOST_WEIGHTS)
             state = torch.load(path, map_location="cpu", weights_only=True)
             check_version(path, state["format_version"], FORMAT_VERSION)
             self.task.network.load_state_dict(state["network"])

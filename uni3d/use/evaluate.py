@@ -6,14 +6,13 @@
 __all__ = ['scored_files', 'evaluate', 'evaluate_predictions']
 
 # %% ../../nbs/09_use/02_evaluate.ipynb #44920672
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from ..basics.files import InputError
 from ..basics.processes import is_first, merged, share
+from ..basics.progress import resumable, stamps
 from ..data.folders import FrameFile, benchmark_of, find_frames, has_split_lists
 from ..data.front3d import read_front3d_image
 from ..data.matterport import Helps, read_matterport_image
@@ -21,7 +20,7 @@ from ..metrics.prq import PRQ, has_prq
 from ..metrics.scores import ImageScores, Scores
 from ..model.backbones import PictureBatch
 from ..model.network import Uni3D, lifted_prediction
-from ..model.weights import load
+from ..model.weights import load, weights_hash
 from ..scene.records import Frame
 from ..scene.volume_files import read_volume
 
@@ -32,8 +31,13 @@ def scored_files(data: str | Path, split: str | Path | None, helps: Helps) -> tu
     return find_frames(data, split, helps), Path(split).name
 
 
-def _score(files: list[FrameFile], scores: Scores, add: Callable[[FrameFile, Frame], None]) -> Scores:
-    for file in tqdm(share(files), "frames", disable=None if is_first() else True):
+def _house_stamps(files: Iterable[FrameFile]) -> object:
+    return stamps(path for house in sorted({file.house for file in files}) for path in sorted(house.glob("*")))
+
+
+def _score(files: list[FrameFile], scores: Scores, add: Callable[[FrameFile, Frame], None], scored: object) -> Scores:
+    """`scored` is whatever else decides the result."""
+    for file in resumable(share(files), scores, (scored, _house_stamps(files)), "frames", quiet=not is_first()):
         add(file, file.read(with_volume=file.has_volume(), weighted=False))
     return merged(scores)
 
@@ -67,7 +71,7 @@ def evaluate(
             output = network.see(PictureBatch.of([frame.picture], network.device))[0]
         scores.image.add(network.full_size(output, frame.picture.camera), frame.image)
 
-    return _score(files, scores, add)
+    return _score(files, scores, add, (network.config, weights_hash(network)))
 
 # %% ../../nbs/09_use/02_evaluate.ipynb #861885b2
 def evaluate_predictions(
@@ -104,4 +108,4 @@ def evaluate_predictions(
         if has_images:
             scores.image.add(read_matterport_image(name) if is_real else read_front3d_image(name), frame.image)
 
-    return _score(files, scores, add)
+    return _score(files, scores, add, _house_stamps(map(predicted, files)))

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
+from ..basics.progress import resumable, stamps
 from ..metrics.detection import F1, DetectionScores
 from ..metrics.layouts import LayoutScores
+from ..model.weights import weights_hash
 from ..panorama.alignment import Alignment, align
 from ..panorama.cases import counted, find_cases
 from ..panorama.detector import mask_overlaps
@@ -142,7 +143,8 @@ def evaluate_panoramas(
 ) -> PanoramaScores:
     """Layout, boxes, relations and collisions."""
     files, model, scores = find_cases(data, meshes), panorama_model(model, device), PanoramaScores()
-    for file in tqdm(files, "panoramas", disable=None):
+    sources = stamps(path for file in files for path in (file.scene, file.picture))
+    for file in resumable(files, scores, (sources, weights_hash(model), model.support, least_score), "panoramas"):
         case = file.read()
         trial = Trial.of(case, *sight(model.first, case.pixels, align(case.pixels), least_score))
         beliefs = relate(model.relations, trial.seen, model.support != "none")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..basics.results import origin_of
 from ..basics.settings import choose_device
 from ..data.buildings import layout_surfaces
 from ..data.panoramas import read_panorama
@@ -92,4 +93,6 @@ def understand_panorama(
             f"assumed a camera {height:g} m above the floor; every length scales with it, so give it if you can"
         )
     name = Path(image).stem if isinstance(image, str | Path) else "panorama"
-    return PanoramaScene(name, pixels, size, camera, room, own_masks(seen, alignment), notes + _doubts(seen))
+    return PanoramaScene(
+        name, pixels, size, camera, room, own_masks(seen, alignment), notes + _doubts(seen), origin_of(image)
+    )

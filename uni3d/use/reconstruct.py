@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from ..basics.files import InputError
+from ..basics.results import origin_of
 from ..basics.settings import choose_device
 from ..data.photos import PictureLike, read_depth, read_picture
 from ..geometry.boxes import fit_upright_box
@@ -164,4 +165,5 @@ def reconstruct(
         flat,
         result.volume,
         notes + limits + _doubts(flat, room, picture.camera),
+        origin_of(image),
     )
