@@ -62,7 +62,7 @@ def _doubts(seen: Sighting) -> list[str]:
     return ["the walls are unclear, so the result is unreliable; is this a room?"] * (seen.fitted.doubt > MOST_DOUBT)
 
 # %% ../../nbs/09_use/05_panorama.ipynb #41e6cd5c
-SAMPLE, SAMPLE_HEIGHT = ASSETS / "panorama.jpg", 1.5  # a generated room that the model has not seen
+SAMPLE, SAMPLE_HEIGHT = ASSETS / "panorama.jpg", 1.54  # a generated room that the model has not seen
 _bundled = cache(load_panorama_model)
 
 
