@@ -180,7 +180,6 @@ def test_a_notebook_stores_a_picture_of_every_3d_view(whole, scene, monkeypatch)
     shown = []
     monkeypatch.delenv("IN_TEST", raising=False)
     monkeypatch.setattr("IPython.display.display", shown.append)
-    monkeypatch.setattr("k3d.Plot.display", lambda _: shown.append("widget"))
     for each in (whole, scene):
         each._ipython_display_()
     assert [isinstance(each, Image.Image) for each in shown] == [True, False, True, False]

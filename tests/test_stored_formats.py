@@ -19,6 +19,8 @@ from uni3d.panorama.cases import counted, find_cases
 from uni3d.panorama.generate import PanoramaPlan, generate_panoramas
 from uni3d.panorama.network import load_panorama_model
 from uni3d.training.trainer import Trainer
+from uni3d.use.drafts import open_draft
+from uni3d.use.panorama import SAMPLE
 
 STORED = Path(__file__).parent / "fixtures" / "format-1"
 
@@ -45,6 +47,12 @@ def test_weights(name, load, tmp_path):
     header, shapes = json.loads((STORED / f"{name}-weights.json").read_text())
     save_file({key: torch.ones(shape) for key, shape in shapes.items()}, tmp_path / "a", header)
     assert all((weight == 1).all() for weight in load(tmp_path / "a", "cpu").parameters())
+
+
+def test_an_edited_scene():
+    draft = open_draft(STORED / "draft.json", SAMPLE)
+    assert len(draft.objects) == len(draft.links) == len(draft.masks) > 3
+    assert draft.masks[draft.mask_at(0.5, 0.72)].label == "bed"
 
 
 def test_a_checkpoint_resumes(stored):

@@ -7,13 +7,13 @@ __all__ = ['children_of', 'supporters_first', 'support_graph', 'box_frame', 'wit
            'show_support']
 
 # %% ../../nbs/06_relations/06_tree_view.ipynb #4d88f2dc
-import os
 from collections import defaultdict
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..basics.plots import show_widget
 from ..data.shapes import rod
 from ..geometry.boxes import BOX_EDGES
 from ..geometry.meshes import EMPTY_MESH, Mesh, join
@@ -121,10 +121,7 @@ def support_plot(room: Room) -> "k3d.Plot":
 
 def show_support(room: Room) -> None:
     """In a notebook: a still picture, the graph, and then the k3d view."""
-    from IPython.display import display
-
     bars = join([EMPTY_MESH, *(rod(start, end + 1e-9, (0.02, 0.02), 0) for start, end in support_lines(room))])
     floor = {name: mesh for name, mesh in room.surfaces.items() if name == "floor"}
-    display(still(replace(with_frames(room), surfaces=floor | {"void": bars}), turn=65, rise=35), support_graph(room))
-    if not os.environ.get("IN_TEST"):
-        support_plot(room).display()
+    picture = still(replace(with_frames(room), surfaces=floor | {"void": bars}), turn=65, rise=35)
+    show_widget(lambda: support_plot(room), picture, support_graph(room))

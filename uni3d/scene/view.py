@@ -9,7 +9,6 @@ __all__ = ['PALETTE', 'segment_colour', 'coloured_meshes', 'orbit', 'facing_inwa
 # %% ../../nbs/02_scene/02_view.ipynb #2fe206f0
 import html
 import math
-import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,6 +16,7 @@ import numpy as np
 import shapely
 from PIL import Image, ImageDraw, ImageFont
 
+from ..basics.plots import show_widget
 from ..geometry.camera import Camera, room_from_camera
 from ..geometry.meshes import EMPTY_MESH, Mesh, join, unit
 from ..geometry.rays import Tracer, view_rays
@@ -139,8 +139,4 @@ def interactive(room: Room) -> "k3d.Plot":
 
 def show(room: Room, picture: Image.Image | None = None) -> None:
     """In a notebook: a still picture, which is stored and shows on GitHub, and then the k3d view, which is not."""
-    from IPython.display import display
-
-    display(picture or still(room))
-    if not os.environ.get("IN_TEST"):
-        interactive(room).display()
+    show_widget(lambda: interactive(room), picture or still(room))

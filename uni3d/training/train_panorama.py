@@ -52,9 +52,9 @@ class PanoramaRecipe:
 
 PANORAMA_RECIPE = PanoramaRecipe(
     "panorama",
-    (PanoramaPlan(4000), PanoramaPlan(240, "validation", empty=0.2, plain=0.2)),
-    Schedule(steps=6000, batch=8, rate=3e-3, validate_every=500),
-    Schedule(steps=2000, batch=16, rate=3e-3, report_every=250, validate_every=500),
+    (PanoramaPlan(3000), PanoramaPlan(240, "validation", empty=0.2, plain=0.2)),
+    Schedule(steps=3000, batch=8, rate=3e-3, validate_every=500),
+    Schedule(steps=1500, batch=16, rate=3e-3, report_every=250, validate_every=500),
 )
 _TOY = PanoramaRecipe(  # it only shows that everything runs
     "panorama-toy",

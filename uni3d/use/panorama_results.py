@@ -124,7 +124,7 @@ def look_row(
 
 
 LOOK_ROWS = {"plain": ["plain"], "lived-in": ["lived-in"], "mix": ["plain", "lived-in"]}
-LOOK_ROOMS, LOOK_SCHEDULE = 480, Schedule(steps=700, batch=4, rate=3e-3)
+LOOK_ROOMS, LOOK_SCHEDULE = 352, Schedule(steps=700, batch=4, rate=3e-3)
 VARIANT_ROOMS = 80  # the paper's mesh variant is slow
 
 
