@@ -3,6 +3,7 @@ import shutil
 import socket
 
 import pytest
+from skimage import data as samples
 
 from uni3d.basics.files import InputError
 from uni3d.basics.settings import choose_device, read_settings
@@ -93,3 +94,18 @@ def test_settings_as_windows_saves_them(tmp_path):
         read_settings(tmp_path)
     with pytest.raises(InputError, match="abacus"):
         choose_device("abacus")
+
+
+def test_pictures_that_are_not_rooms_are_marked_unreliable(command, tmp_path):
+    pictures = {
+        "face": samples.astronaut(),
+        "outdoors": samples.rocket(),
+        "blank": np.full((240, 320, 3), 200, np.uint8),
+    }
+    for name, pixels in pictures.items():
+        Image.fromarray(pixels).save(tmp_path / f"{name}.png")
+    result = command("reconstruct", ".", SAMPLE, "--out", "out", "--fov", 60)
+    assert (result.returncode, result.stderr.count("unreliable")) == (0, 3)
+    for name in (*pictures, "sample"):
+        warnings = json.loads((tmp_path / "out" / name / "scene.json").read_text())["warnings"]
+        assert any("unreliable" in warning for warning in warnings) == (name != "sample")

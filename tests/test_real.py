@@ -1,12 +1,15 @@
 """The bundled model on real data, which it was neither trained nor tuned on."""
 
 import numpy as np
+import torch
 from PIL import Image
 
 import uni3d
 from uni3d.data.panoramas import read_panorama
 from uni3d.geometry.camera import Camera
 from uni3d.geometry.equirect import perspective_crop
+from uni3d.model.dinov2 import dinov2_tokens
+from uni3d.use.likeness import not_a_room
 
 
 def test_prq_on_real_front3d_frames(outside, model):
@@ -32,3 +35,9 @@ def test_a_real_bedroom_has_a_bed_a_floor_and_walls(outside, model):
     room = uni3d.reconstruct(perspective_crop(pixels, Camera.from_fov(320, 240, 80), 0.85, 0.35), model, fov=80).room
     assert "bed" in [item.label for item in room.objects]
     assert {"floor", "wall"} <= set(room.surfaces)
+
+
+def test_real_rooms_are_not_called_unreliable(outside):
+    for path in sorted(outside("real/photos").glob("*/rgb_*.png")):
+        pixels = np.array(Image.open(path).convert("RGB").resize((320, 240)))
+        assert not not_a_room(pixels, dinov2_tokens(torch.from_numpy(pixels).permute(2, 0, 1)[None])), path.name

@@ -132,7 +132,11 @@ class Uni3D(nn.Module):
         if depth is None and self.volume and self.volume.config.true_depth:
             raise InputError("this model was trained on true depth, and needs a depth map")
         output, [found] = self.see(replace(PictureBatch.of([picture], self.device), tokens=tokens))
-        found, camera = ground(found, picture.camera, *self._tensors(depth, mask))
+        return self.complete(output, *ground(found, picture.camera, *self._tensors(depth, mask)))
+
+    @torch.no_grad()
+    def complete(self, output: ImageOutput, found: Segmentation, camera: Camera) -> Reconstruction:
+        """The 3D half, from one picture's grounded segments."""
         if self.volume is None:
             return Reconstruction(camera, output, found, *lifted_prediction(found, camera))
         completion, queries = self.volume(output, [found], [camera]), output.predictions[-1].queries[0]

@@ -78,7 +78,12 @@ def assign_pixels(classes: Tensor, scores: Tensor, mask_logits: Tensor, keep_ove
 # %% ../../nbs/04_model/07_segmentation.ipynb #a22c59fc
 @torch.no_grad()
 def segment_picture(
-    output: ImageOutput, sample: int, size: tuple[int, int], config: ImageConfig, stride: int = 2
+    output: ImageOutput,
+    sample: int,
+    size: tuple[int, int],
+    config: ImageConfig,
+    stride: int = 2,
+    masks: Tensor | None = None,  # (Q, h, w) logits to use in place of the predicted ones
 ) -> Segmentation:
     """2D inference for one picture of unpadded `size` (H, W), at 1/`stride` of that size."""
     last = output.predictions[-1]
@@ -89,7 +94,7 @@ def segment_picture(
         large = resize(maps[sample, :, None], [side * 4 // stride for side in maps.shape[2:]])
         return large[:, 0, : size[0] // stride, : size[1] // stride]
 
-    mask_logits = enlarge(output.mask_logits(last.mask_kernels[:, kept]))
+    mask_logits = enlarge(output.mask_logits(last.mask_kernels[:, kept])) if masks is None else masks[kept]
     depths = enlarge(output.depths(last.depth_kernels[:, kept], classes[:, kept]))
     owner = assign_pixels(classes[sample, kept], scores[sample, kept], mask_logits, config.keep_overlap)
     depth = F.pad(depths, (0, 0, 0, 0, 0, 1)).take_along_dim(owner[None], dim=0)[0]
