@@ -43,7 +43,8 @@ test-notebooks: setup
 	$(BIN)/nbdev_test --n-workers 0
 
 bench: setup
+	$(BIN)/python -m pip install --quiet -e ".[dev,bench]"
+	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/reconstruct.py
 	$(BIN)/python benchmarks/panorama.py
-	$(BIN)/python benchmarks/sparse_conv.py
 	$(BIN)/python benchmarks/relations.py

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from reconstruct import report, seconds
+from timing import report, seconds
 
 import uni3d
 from uni3d.use.panorama import SAMPLE

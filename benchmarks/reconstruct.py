@@ -2,34 +2,18 @@
 
 import argparse
 import os
-import resource
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from PIL import Image
+from timing import report, seconds
 
 import uni3d
 from uni3d.use.reconstruct import SAMPLE, SAMPLE_FOV
-
-
-def seconds(work: Callable[..., object], *arguments: object, **options: object) -> float:
-    start = time.perf_counter()
-    work(*arguments, **options)
-    return time.perf_counter() - start
-
-
-def report(title: str, times: list[float]) -> None:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
-    print(
-        f"{title:44} median {statistics.median(times):.2f} s, worst {max(times):.2f} s of {len(times)}; "
-        f"peak so far {peak:.2f} GB"
-    )
 
 
 def time_library(title: str, pictures: list[Path], folder: Path, fov: float) -> None:

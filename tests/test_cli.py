@@ -2,7 +2,9 @@ import json
 import shutil
 import socket
 
+import numpy as np
 import pytest
+from PIL import Image
 from skimage import data as samples
 
 from uni3d.basics.files import InputError
@@ -89,6 +91,8 @@ def test_train_writes_a_model_and_resumes(command, tmp_path):
 def test_settings_as_windows_saves_them(tmp_path):
     (tmp_path / "settings.ini").write_bytes('\ufeff[uni3d]\r\ndata = "100% mine"  ; a comment\r\n'.encode())
     assert read_settings(tmp_path).data == tmp_path.resolve() / "100% mine"
+    (tmp_path / "settings.ini").write_bytes(b"# as old Macs end lines\r[uni3d]\rdevice = cpu\r")
+    assert read_settings(tmp_path).device == "cpu"
     (tmp_path / "settings.ini").write_text("[uni3d]\ndevise = cpu")
     with pytest.raises(InputError, match="devise"):
         read_settings(tmp_path)

@@ -70,3 +70,10 @@ def test_a_file_with_bytes_changed_or_cut_off(source, read, tmp_path):
             assert "\n" not in str(error)
 
     check()
+
+
+@pytest.mark.parametrize("junk", ["", 0, [], {}, False])
+def test_an_empty_layout_is_refused(junk, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(json.loads(SCENES[1].read_text()) | {"layout": junk}))
+    with pytest.raises(InputError, match=r"a\.json"):
+        uni3d.read_room(tmp_path / "a.json")

@@ -71,7 +71,7 @@ def clear_partials(path: Path) -> None:
 # %% ../../nbs/00_basics/00_files.ipynb #e011c98c
 def check_version(path: str | Path, found: object, known: int) -> None:
     """Refuse a file whose format version this release does not read."""
-    if str(found) != str(known):
+    if str(found).removesuffix(".0") != str(known):
         raise InputError(f"{path}: has format version {found}; this uni3d reads version {known}. Upgrade uni3d")
 
 

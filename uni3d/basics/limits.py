@@ -26,8 +26,8 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
     """UTF-8, or what Windows saves. Call it inside `reading`."""
     if path.stat().st_size > most_bytes:
         raise InputError(f"{path}: is larger than {most_bytes / 10**6:g} MB")
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data))
+    with path.open("rb") as file:
+        return path.read_text(json.detect_encoding(file.read(4)))
 
 
 def parse_json(text: str) -> Any:

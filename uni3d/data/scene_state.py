@@ -258,7 +258,8 @@ def _read_ours(document: dict[str, Any], path: Path) -> Room:
                 entry["id"], str(entry["class"]), box, None, float(numbers(entry["score"])), entry["supported_by"]
             )
         )
-    layout = layout and Layout(numbers(layout["floor"], -1, 2), float(numbers(layout["height"])))
+    if layout is not None:
+        layout = Layout(numbers(layout["floor"], -1, 2), float(numbers(layout["height"])))
     if layout and (len(layout.floor) < 3 or layout.height <= 0 or not outline(layout.floor).area):
         raise ValueError("its layout needs a floor with an area, and a height above 0")
     height = document.get("camera", {}).get("camera_height")

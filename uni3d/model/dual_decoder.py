@@ -110,14 +110,15 @@ class DualDecoder(nn.Module):
         for zeroed in self.depth.output.parameters():  # every segment starts from the same depth
             nn.init.zeros_(zeroed)
 
-    def predict(self, segment: Tensor, depth: Tensor) -> Prediction:
+    def predict(self, segment: Tensor, depth: Tensor | None = None) -> Prediction:
         """The heads, shared by all layers."""
         normed = self.segment.norm(segment)
-        return Prediction(normed, self.class_embed(normed), self.segment.kernels(segment), self.depth.kernels(depth))
+        depth_kernels = segment[..., :0] if depth is None else self.depth.kernels(depth)
+        return Prediction(normed, self.class_embed(normed), self.segment.kernels(segment), depth_kernels)
 
-    def forward(self, features: PixelFeatures) -> list[Prediction]:
-        """One prediction before the first layer and one after each."""
-        streams = (self.segment, self.depth)
+    def forward(self, features: PixelFeatures, with_depth: bool = True) -> list[Prediction]:
+        """One prediction before the first layer and one after each. Without depth, this is plain Mask2Former."""
+        streams = (self.segment, self.depth)[: 1 + with_depth]
         queries = [stream.query_feat.expand(len(features.mask), -1, -1) for stream in streams]
         mask_features = [resize(features.mask.detach(), level.shape[2:]) for level in features.levels]
         predictions = [self.predict(*queries)]
@@ -125,7 +126,7 @@ class DualDecoder(nn.Module):
             level = features.levels[layer % 3]
             blocked = attention_mask(predictions[-1].mask_kernels, mask_features[layer % 3])
             queries = [stream.look(layer, own, level, blocked) for stream, own in zip(streams, queries, strict=True)]
-            if self.association:
+            if self.association and with_depth:
                 queries = associate(self.association[layer], queries, [stream.query_embed for stream in streams])
             queries = [stream.confer(layer, own) for stream, own in zip(streams, queries, strict=True)]
             predictions.append(self.predict(*queries))

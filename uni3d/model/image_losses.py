@@ -181,15 +181,18 @@ def set_losses(
     labels[real.nonzero()[:, 0], matched[real]] = targets.classes[real]
     class_weights = torch.tensor([1.0] * NO_OBJECT + [config.no_object], device=real.device)
     logits = output.mask_logits(prediction.mask_kernels.take_along_dim(chosen, dim=1))[real]
-    depths = output.depths(prediction.depth_kernels.take_along_dim(chosen, dim=1), targets.classes)[real]
     points, count = targets.points[real.nonzero()[:, 0]], max(totals.segments, 1)
     class_loss = F.cross_entropy(prediction.class_logits.mT, labels, class_weights, reduction="sum")
     class_count = totals.segments + config.no_object * (totals.pictures * labels.shape[1] - totals.segments)
-    return {
+    losses = {
         "class": config.classes * class_loss / class_count,
         "mask": mask_loss(logits, targets.masks[real], points, config).sum() / count,
-        "depth": config.depth * depth_loss(depths, targets.log_depths[real], targets.measured[real]).sum() / count,
     }
+    if prediction.depth_kernels.shape[2]:
+        depths = output.depths(prediction.depth_kernels.take_along_dim(chosen, dim=1), targets.classes)[real]
+        error = depth_loss(depths, targets.log_depths[real], targets.measured[real])
+        losses["depth"] = config.depth * error.sum() / count
+    return losses
 
 # %% ../../nbs/04_model/06_image_losses.ipynb #133ff285
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -90,8 +90,8 @@ class ImageNetwork(nn.Module):
         self.decoder = DualDecoder(config)
         self.dense_heads = DenseHeads(config.feature_width) if config.dense_heads else None
 
-    def forward(self, batch: PictureBatch) -> ImageOutput:
+    def forward(self, batch: PictureBatch, with_depth: bool = True) -> ImageOutput:
         backbone = self.backbone(batch)
         features = self.pixel_decoder(backbone.maps)
         dense = self.dense_heads(features.finest, backbone) if self.dense_heads else None
-        return _as_float(ImageOutput(features, self.decoder(features), dense, self.config.max_depth))
+        return _as_float(ImageOutput(features, self.decoder(features, with_depth), dense, self.config.max_depth))
