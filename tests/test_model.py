@@ -122,7 +122,7 @@ def test_pruning_everything_gives_an_empty_scene(model, frame, tmp_path):
 
     scene = reconstruct(frame.picture.pixels, with_occupancy(model, -1e4, SMALL.volume.voxel_budget), camera="front3d")
     assert (scene.room.meshes(), scene.warnings[-1]) == ([], "no furniture was found")
-    assert len(list(scene.save(tmp_path / "empty").iterdir())) == 5
+    assert len(list(scene.save(tmp_path / "empty").glob("[!.]*"))) == 5
 
 
 def test_weights_survive_a_round_trip(model, tmp_path):

@@ -114,12 +114,16 @@ def test_coordinates_out_of_range_are_refused():
         Sites.of(torch.tensor([(0, 0, 5000, 0)]), samples=1)
 
 
-def test_tuned_kernels_equal_the_plain_ones_on_many_rows():
+@pytest.mark.parametrize("lanes", [8, 32], ids=["AVX2 and Arm", "AVX-512"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 24), (13, 8), (3, 16), (9, 1), (40, 48), (8, 64)])
+def test_tuned_kernels_equal_the_plain_ones_on_many_rows(lanes, inputs, outputs, monkeypatch):
+    monkeypatch.setattr("uni3d.model.kernels.LANES", lanes)
     sites = Sites.of(F.pad(torch.randint(-5, 30, (9001, 3)), (1, 0)), samples=1)
     offsets = tap_offsets(-1, 3, sites.keys.device)
     table = search_find(sites.keys, sites.keys, offsets)
     assert torch.equal(walking_find(sites.keys, sites.keys, offsets), table)
-    features, kernel, gradient = torch.randn(len(sites), 16), torch.randn(27, 16, 24), torch.randn(len(sites), 24)
+    features, gradient = torch.randn(len(sites), inputs), torch.randn(len(sites), outputs)
+    kernel = torch.randn(27, inputs, outputs)
     for tuned, plain, other in (
         (tiled_convolve, gather_convolve, kernel),
         (tiled_correlate, gather_correlate, gradient),

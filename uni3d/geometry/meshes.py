@@ -86,6 +86,14 @@ def labelled_surface(coords: np.ndarray, distance: np.ndarray, labels: np.ndarra
     mesh, named = iso_surface(coords, distance), labels > 0
     if not len(mesh.faces) or not named.any():
         return EMPTY_MESH
-    _, nearest = KDTree(coords[named], balanced_tree=False).query(mesh.vertices, workers=-1)
-    a, b, c = labels[named][nearest][mesh.faces.T]
+    low = coords.min(0) - 1
+    grid = np.zeros(coords.max(0) - low + 2, np.min_scalar_type(labels.max()))
+    grid[*(coords - low).T] = labels
+    nearer = np.rint(mesh.vertices - low)  # a vertex lies on the edge between two voxels
+    near, far = (grid[*end.astype(int).T] for end in (nearer, nearer + np.sign(mesh.vertices - low - nearer)))
+    found = np.where(near > 0, near, far).astype(labels.dtype)
+    if not found.all():
+        tree = KDTree(coords[named], balanced_tree=False, compact_nodes=False)
+        found[found == 0] = labels[named][tree.query(mesh.vertices[found == 0])[1]]
+    a, b, c = found[mesh.faces.T]
     return replace(mesh, parts=np.where(b == c, b, a))  # the corners vote

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..geometry.equirect import latitudes, longitudes
 from ..model.backbones import PictureBatch
 from ..model.dinov2 import WIDTH, dinov2_tokens, normalise
+from ..model.linear import Linear
 
 # %% ../../nbs/07_panorama/08_features.ipynb #4cb1d87c
 BAND = slice(64, 448)  # rows of a panorama 512 high
@@ -94,7 +95,7 @@ class RingBackbone(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.project, self.place = nn.Linear(TOKEN_WIDTH, COARSE), nn.Linear(16, COARSE)
+        self.project, self.place = Linear(TOKEN_WIDTH, COARSE), Linear(16, COARSE)
         self.colour = nn.Sequential(nn.Conv2d(3, 24, 4, 4), nn.ReLU(), RingConv(24, 48, 4, 2), nn.ReLU())
         self.down = nn.Conv2d(48, COARSE, 2, 2)
         self.trunk = nn.Sequential(*(Block(COARSE, dilation) for dilation in (1, 2, 4, 1, 2)))
