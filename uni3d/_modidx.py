@@ -1926,6 +1926,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'uni3d/use/panorama_results.py'),
                                             'uni3d.use.panorama_results.variant_table': ( '09_use/panorama_results.html#variant_table',
                                                                                           'uni3d/use/panorama_results.py')},
+            'uni3d.use.playground': {'uni3d.use.playground.play': ('09_use/playground.html#play', 'uni3d/use/playground.py')},
             'uni3d.use.reconstruct': { 'uni3d.use.reconstruct._doubts': ('09_use/reconstruct.html#_doubts', 'uni3d/use/reconstruct.py'),
                                        'uni3d.use.reconstruct._image_result': ( '09_use/reconstruct.html#_image_result',
                                                                                 'uni3d/use/reconstruct.py'),

@@ -41,22 +41,22 @@ class Attachments:
         }
 
 
-def attachments(room: Room) -> Attachments:
+def attachments(room: Room, tolerance: float = TOLERANCE) -> Attachments:
     """The paper's rule."""
     boxes, walls = boxes_of(room.objects), Shell.of_layout(room.layout).walls
-    grown = boxes.grown(TOLERANCE)
+    grown = boxes.grown(tolerance)
     inside = in_room(boxes, room.layout)
-    bottom, top = boxes.grown(2 * TOLERANCE).heights()
-    pairs, on_walls = (meeting_pairs(grown, other, edges=False) for other in (grown, walls.grown(TOLERANCE)))
+    bottom, top = boxes.grown(2 * tolerance).heights()
+    pairs, on_walls = (meeting_pairs(grown, other, edges=False) for other in (grown, walls.grown(tolerance)))
     floor, ceiling = (
         inside & (bottom <= z + 1e-9) & (z <= top + 1e-9) for z in (0, room.layout.height if room.layout else np.inf)
     )
     return Attachments(pairs[:, pairs[0] != pairs[1]], on_walls[:, inside[on_walls[0]]], floor, ceiling, inside)
 
 # %% ../../nbs/06_relations/04_heuristic.ipynb #29528660
-def paper_support(room: Room) -> dict[Id, list[Id]]:
+def paper_support(room: Room, tolerance: float = TOLERANCE) -> dict[Id, list[Id]]:
     """Every supporter of each object: the floor, then objects from the highest down, then wall and ceiling."""
-    touch, heights = attachments(room), boxes_of(room.objects).centre[:, 2]
+    touch, heights = attachments(room, tolerance), boxes_of(room.objects).centre[:, 2]
     found: list[list[Id]] = [["floor"] * bool(each) for each in touch.floor]
     above, below = touch.objects[:, np.argsort(-heights[touch.objects[1]], kind="stable")]
     for i, j in zip(above.tolist(), below.tolist(), strict=True):
