@@ -99,7 +99,7 @@ def test_the_result_is_in_the_photos_own_view(wall_finder, fov, tmp_path):
     )
     half_width = scene.room.surfaces["wall"].vertices[:, 1].max()
     assert half_width == pytest.approx(2.5 * np.tan(np.radians(min(fov, 60) / 2)), abs=0.08)
-    assert len(list(scene.save(tmp_path / "scene").iterdir())) == 5
+    assert len(list(scene.save(tmp_path / "scene").glob("[!.]*"))) == 5
 
 
 def test_a_query_that_loses_a_fifth_of_its_mask_is_skipped():

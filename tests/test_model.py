@@ -16,6 +16,8 @@ from uni3d.model.dinov2 import REPOSITORY, dinov2_tokens, normalise
 from uni3d.model.image_losses import ImageLossConfig, ImageTargets, Totals, image_losses, image_targets
 from uni3d.model.image_network import ImageNetwork
 from uni3d.model.network import Uni3D
+from uni3d.model.pixel_decoder import sample_levels
+from uni3d.model.sampling_kernel import TunedSampler
 from uni3d.model.sparse import SparseTensor
 from uni3d.model.unet import Block, DenseUp
 from uni3d.model.volume_losses import VolumeLossConfig, VolumeTargets
@@ -150,3 +152,16 @@ def test_bad_weights_are_named(tmp_path):
     }.items():
         with pytest.raises(InputError, match=f"{name}.*{cause}"):
             load(tmp_path / name)
+
+
+def test_the_tuned_sampler_equals_the_plain_one():
+    sizes, shape = [(3, 4), (5, 7)], (6, 47, 2, 3)
+    leaves = [
+        each.requires_grad_() for each in (torch.randn(6, 47, 9), 9 * torch.rand(*shape, 2) - 2, torch.rand(shape))
+    ]
+    results, gradient = (
+        [sample(*leaves, sizes) for sample in (TunedSampler.apply, sample_levels)],
+        torch.randn(6, 47, 9),
+    )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*(torch.autograd.grad(each, leaves, gradient) for each in results), atol=1e-4, rtol=1e-4)

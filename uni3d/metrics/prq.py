@@ -31,12 +31,6 @@ PROTOCOLS = {"front3d": Protocol(1, FLOOR, halved=False), "matterport": Protocol
 MATCH_IOU = 0.25
 
 # %% ../../nbs/05_metrics/03_prq.ipynb #72414002
-def _distinct(values: np.ndarray) -> np.ndarray:
-    """`np.unique`, by sorting, which is several times faster on nearly sorted integers."""
-    values = np.sort(values)
-    return values[np.diff(values, prepend=-1) > 0]
-
-
 def halve(coords: np.ndarray) -> np.ndarray:
     """Max-pooling of (N, 3) voxels with kernel 3, stride 2 and padding 1: an odd index falls in two cells."""
     cells = (coords[:, None] + np.indices((2, 2, 2)).reshape(3, -1).T) // 2
@@ -45,32 +39,43 @@ def halve(coords: np.ndarray) -> np.ndarray:
 
 def thicken(coords: np.ndarray, frustum: np.ndarray) -> np.ndarray:
     """Add every offset in {0, 1, 2}³ to (N, 3) voxels; the sorted flat indices of those inside a cubic mask."""
-    side = len(frustum)
-    flat = _distinct((coords @ [side**2, side, 1]).astype(np.int32))
-    for stride in (1, side, side**2):
-        along = flat // stride % side
-        flat = _distinct(np.concatenate([flat, flat[along < side - 1] + stride, flat[along < side - 2] + 2 * stride]))
-    return flat[frustum.ravel()[flat]]
+    if not len(coords):
+        return np.zeros(0, np.int64)
+    axes, side = coords.T.copy(), len(frustum)
+    low, high = axes.min(1), axes.max(1) + 3
+    grid = np.zeros(high - low, bool)  # its bounding box, with room to grow, so that no shift wraps round
+    grid[*(axes - low[:, None])] = True
+    flat = grid.ravel()
+    for stride in grid.strides:
+        flat[stride:] |= flat[:-stride]
+        flat[stride:] |= flat[:-stride]
+    inside = frustum[*map(slice, low, high)]
+    found, (_, rows, columns) = np.flatnonzero(grid[*map(slice, inside.shape)] & inside).astype(np.int32), inside.shape
+    lines = found // columns
+    return found + lines * (side - columns) + lines // rows * (side * (side - rows)) + int(low @ [side**2, side, 1])
 
 
 def scored_segments(volume: PanopticVolume, protocol: Protocol, frustum: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """The class and thickened surface of each thing, by rising id, then of each class of stuff."""
-    volume = volume.select(volume.classes > 0)
-    coords, classes, instances = (each.astype(np.int64) for each in (volume.coords, volume.classes, volume.instances))
-    is_thing, on_surface = (classes < WALL) & (instances > 0), abs(volume.distance) < protocol.shell
+    coords, classes, instances = volume.coords, volume.classes, volume.instances
+    is_thing, on_surface = (classes > 0) & (classes < WALL) & (instances > 0), abs(volume.distance) < protocol.shell
     members = [is_thing & (instances == each) for each in np.unique(instances[is_thing])]
     members += [classes == stuff for stuff in range(WALL, protocol.last_class + 1)]
     shrink, frustum = (halve, frustum[::2, ::2, ::2].copy()) if protocol.halved else (np.asarray, frustum)
     return [
-        (int(np.bincount(classes[rows]).argmax()), thicken(shrink(coords[rows & on_surface]), frustum))
+        (
+            int(np.bincount(classes[rows].astype(np.int64)).argmax()),
+            thicken(shrink(coords[np.flatnonzero(rows & on_surface)].astype(np.int64)), frustum),
+        )
         for rows in members
         if rows.any()
     ]
 
 
 def voxel_iou(first: np.ndarray, second: np.ndarray) -> float:
-    """Of two sets of distinct flat indices."""
-    shared = len(np.intersect1d(first, second, assume_unique=True))
+    """Of two sorted sets of distinct flat indices."""
+    both = np.sort(np.concatenate([first, second]), kind="stable")  # which only has to merge two runs
+    shared = np.count_nonzero(both[1:] == both[:-1])
     return shared / max(len(first) + len(second) - shared, 1)
 
 # %% ../../nbs/05_metrics/03_prq.ipynb #011dc918
