@@ -28,8 +28,9 @@ class Mesh:
 
     def select(self, keep: np.ndarray) -> "Mesh":
         """The faces where (F,) `keep` holds, with only the vertices that they use."""
-        used, faces = np.unique(self.faces[keep], return_inverse=True)
-        return Mesh(self.vertices[used], faces.reshape(-1, 3), self.parts[keep])
+        faces, used = self.faces[keep], np.zeros(len(self.vertices), bool)
+        used[faces] = True
+        return Mesh(self.vertices[used], used.cumsum()[faces] - 1, self.parts[keep])
 
     def normals(self) -> np.ndarray:
         """(F, 3): each face's normal, as long as twice its area."""

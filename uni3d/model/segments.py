@@ -89,7 +89,9 @@ class SegmentHeads(nn.Module):
         logits = embedded @ self.project[level](queries).T
         if cues is None or self.trust is None:
             return logits
-        return logits + (cues * (1 + self.trust(embedded))[:, None]).sum(2)
+        for cue, trust in zip(cues.unbind(2), (1 + self.trust(embedded)).T, strict=True):
+            logits = logits.addcmul(cue, trust[:, None])
+        return logits
 
 # %% ../../nbs/04_model/17_segments.ipynb #902e6d5b
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class PanoramaScene:
     def save(self, folder: str | Path) -> Path:
         """Write the scene's files into a folder: all of them or, on any failure, none."""
         with writing_folder(folder, self.origin) as partial:
-            write_room_files(partial, self.describe(), self.room, self.camera, self.overview())
+            write_room_files(partial, self.describe(), self.room, self.camera, self.overview)
         return Path(folder)
 
     def __repr__(self) -> str:

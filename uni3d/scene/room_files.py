@@ -9,6 +9,8 @@ __all__ = ['FORMAT_VERSION', 'ROOM_TO_GLTF', 'describe_pose', 'describe_camera',
 # %% ../../nbs/02_scene/03_room_files.ipynb #a33b6ae7
 import json
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -104,10 +106,12 @@ def to_html(room: Room) -> str:
 
 # %% ../../nbs/02_scene/03_room_files.ipynb #4ec69926
 def write_room_files(
-    folder: Path, description: dict[str, Any], room: Room, camera: Camera, overview: Image.Image
+    folder: Path, description: dict[str, Any], room: Room, camera: Camera, overview: Callable[[], Image.Image]
 ) -> None:
     """Into a folder that exists."""
-    (folder / "scene.json").write_text(json.dumps(description, indent=1))
-    (folder / "scene.glb").write_bytes(to_glb(room, camera))
-    (folder / "view.html").write_text(to_html(room), "utf-8")
-    overview.save(folder / "overview.png")
+    with ThreadPoolExecutor(1) as pool:  # the picture takes as long as all the rest
+        drawn = pool.submit(lambda: overview().save(folder / "overview.png"))
+        (folder / "scene.json").write_text(json.dumps(description, indent=1))
+        (folder / "view.html").write_text(to_html(room), "utf-8")
+        (folder / "scene.glb").write_bytes(to_glb(room, camera))
+        drawn.result()

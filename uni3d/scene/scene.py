@@ -6,6 +6,7 @@
 __all__ = ['enlarge_depth', 'depth_colours', 'Scene']
 
 # %% ../../nbs/02_scene/04_scene.ipynb #4fce75c5
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -83,13 +84,17 @@ class Scene:
 
     def save(self, folder: str | Path, volumes: bool = False) -> Path:
         """Write the scene's files into a folder: all of them or, on any failure, none."""
-        with writing_folder(folder, self.origin) as partial:
-            write_room_files(
-                partial, describe(self.room, self.camera, self.warnings), self.room, self.camera, self.overview()
+
+        def write_depth(path: Path) -> None:
+            Image.fromarray((self.depth * 1000 + 0.5).clip(0, 65535).astype(np.uint16)).save(path, compress_level=1)
+
+        with writing_folder(folder, self.origin) as partial, ThreadPoolExecutor(1) as pool:
+            depth, description = (
+                pool.submit(write_depth, partial / "depth.png"),
+                describe(self.room, self.camera, self.warnings),
             )
-            Image.fromarray((self.depth * 1000 + 0.5).clip(0, 65535).astype(np.uint16)).save(
-                partial / "depth.png", compress_level=1
-            )
+            write_room_files(partial, description, self.room, self.camera, self.overview)
+            depth.result()
             if volumes:
                 write_volume(FrameName(partial, f"_{self.name}"), self.volume)
         return Path(folder)

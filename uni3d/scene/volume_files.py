@@ -6,6 +6,7 @@
 __all__ = ['read_array', 'write_array', 'FrameName', 'checked_labels', 'read_volume', 'write_volume']
 
 # %% ../../nbs/02_scene/01_volume_files.ipynb #61b4bd03
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,6 +83,6 @@ def write_volume(name: FrameName, volume: PanopticVolume, flipped: bool = True) 
     distance = volume.dense(volume.distance.astype(np.float64), volume.truncation)
     labels = np.stack([volume.dense(values.astype(np.int32)) for values in (volume.classes, volume.instances)])
     weights = None if volume.weights is None else volume.weights.astype(np.int16)
-    for path, grid in zip(name.volume_paths(), (distance, labels, weights), strict=True):
-        if grid is not None:
-            write_array(path, flip_stored(grid) if flipped else grid)
+    grids = [flip_stored(grid) if flipped else grid for grid in (distance, labels, weights) if grid is not None]
+    with ThreadPoolExecutor(len(grids)) as pool:
+        list(pool.map(write_array, name.volume_paths(), grids))
