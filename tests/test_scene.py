@@ -1,5 +1,6 @@
 """What `reconstruct` returns and saves."""
 
+import gc
 import io
 import json
 import shutil
@@ -8,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import trimesh
+from ipywidgets import Widget
 from PIL import Image
 
 import uni3d
@@ -20,6 +22,7 @@ from uni3d.geometry.camera import Camera, transform
 from uni3d.geometry.meshes import Mesh, join
 from uni3d.geometry.rays import Tracer, view_rays
 from uni3d.scene.records import CLASSES, WALL
+from uni3d.scene.room_files import to_html
 from uni3d.scene.view import PALETTE
 from uni3d.use.lenses import through_lens
 from uni3d.use.reconstruct import SAMPLE, SAMPLE_FOV
@@ -188,3 +191,12 @@ def test_each_device_gives_the_same_room(scene, device):
     other = uni3d.reconstruct(SAMPLE, fov=SAMPLE_FOV, device=device)
     assert [item.label for item in other.room.objects] == [item.label for item in scene.room.objects]
     assert np.median(abs(other.depth - scene.depth)) < 0.01
+
+
+def test_a_saved_page_leaves_nothing_in_memory(scene):
+    def widgets():
+        to_html(scene.room)
+        gc.collect()
+        return sum(issubclass(type(each), Widget) for each in gc.get_objects())
+
+    assert widgets() >= widgets()

@@ -78,7 +78,7 @@ def find_walls(log_range: np.ndarray, doubt: np.ndarray, corners: np.ndarray, tu
     asked = np.where(facing > 0.02, log_range[:, None] + np.log(facing.clip(0.02)), -1e3).astype(np.float32)
     costs = _misfits(asked, doubt.astype(np.float32)).reshape(count, -1)
     nearness = np.maximum(corners, np.roll(corners, 1))
-    tolls = count / 256 * np.outer(5 - 3.8 * nearness, np.repeat(1 + np.arange(8) % 2 / 2, len(LOG_DISTANCES)))
+    tolls = count / 256 * np.outer(12 - 10.8 * nearness, np.repeat(1 + np.arange(8) % 2 / 2, len(LOG_DISTANCES)))
     ring = np.arange(-(count // 4), count + count // 4) % count
     path = cheapest_path(costs[ring], tolls[ring].astype(np.float32))[count // 4 :][:count]
     sides, steps = np.divmod(path, len(LOG_DISTANCES))

@@ -19,7 +19,7 @@ from PIL import Image
 
 from ..geometry.camera import Camera
 from .records import Room, RoomObject
-from .view import coloured_meshes, interactive
+from .view import close_plot, coloured_meshes, interactive
 
 # %% ../../nbs/02_scene/03_room_files.ipynb #9cfa72be
 FORMAT_VERSION = 1
@@ -100,8 +100,7 @@ def to_html(room: Room) -> str:
     """A page with the k3d view and everything it needs, so that it works offline."""
     plot = interactive(room)
     page = plot.get_snapshot(compression_level=1)
-    for widget in (*plot.objects, plot):  # or ipywidgets keeps every room of a batch alive
-        widget.close()
+    close_plot(plot)
     return page
 
 # %% ../../nbs/02_scene/03_room_files.ipynb #4ec69926

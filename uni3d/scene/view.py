@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PALETTE', 'segment_colour', 'coloured_meshes', 'orbit', 'facing_inward', 'cut_away', 'legend', 'still', 'interactive',
-           'show']
+           'close_plot', 'show']
 
 # %% ../../nbs/02_scene/02_view.ipynb #2fe206f0
 import html
@@ -135,6 +135,16 @@ def interactive(room: Room) -> "k3d.Plot":
     pose, centre = orbit(join([EMPTY_MESH, *(mesh for _, _, mesh in room.meshes())]).vertices)
     plot.camera = [*pose[:3, 3].tolist(), *centre.tolist(), 0, 0, 1]
     return plot
+
+
+def close_plot(plot: "k3d.Plot") -> None:
+    """Free it. ipywidgets keeps every widget alive until it is closed, and k3d's own `close` only hides a plot."""
+    from ipywidgets import Widget
+
+    for part in (*plot.objects, plot):
+        for widget in (getattr(part, "layout", None), part):
+            if widget is not None:
+                Widget.close(widget)
 
 
 def show(room: Room, picture: Image.Image | None = None) -> None:

@@ -27,7 +27,7 @@ from ..geometry.boxes import OrientedBox
 from ..panorama.result import PanoramaScene
 from ..relations.tree_view import children_of, support_plot, supporters_first
 from ..scene.records import Room, RoomObject
-from ..scene.view import still
+from ..scene.view import close_plot, still
 from .drafts import Draft, design, open_draft, save_draft
 from .editing import Spot, add, delete, link, move, offered, overlay, resize, spot_at, turn, unlink
 
@@ -170,8 +170,7 @@ class Editor(widgets.VBox):  # type: ignore[misc]
             self.picture.draw(overlay(self.draft, self.chosen, 0.75 * (self.view.value == "Overlay")))
             self.stage.children = [self.picture]
         for plot in set(before) - {self.picture}:
-            for part in (*plot.objects, plot):
-                part.close()
+            close_plot(plot)
         self.models.draw(model_sheet(self.draft, self.label.value))
         self.tree.value = tree_page(self.draft.room)
 
