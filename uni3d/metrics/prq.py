@@ -75,7 +75,7 @@ def scored_segments(volume: PanopticVolume, protocol: Protocol, frustum: np.ndar
 def voxel_iou(first: np.ndarray, second: np.ndarray) -> float:
     """Of two sorted sets of distinct flat indices."""
     both = np.sort(np.concatenate([first, second]), kind="stable")  # which only has to merge two runs
-    shared = np.count_nonzero(both[1:] == both[:-1])
+    shared = int(np.count_nonzero(both[1:] == both[:-1]))
     return shared / max(len(first) + len(second) - shared, 1)
 
 # %% ../../nbs/05_metrics/03_prq.ipynb #011dc918
