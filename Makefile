@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo lab export test check-export lint test-notebooks bench
+.PHONY: setup demo lab export test check-export lint test-notebooks test-library bench
 
 setup: .venv/.ready
 
@@ -23,7 +23,11 @@ export: setup
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-test: check-export lint test-notebooks
+# The two halves run side by side, so idle threads must sleep and not spin.
+test: check-export lint
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) -j2 test-notebooks test-library
+
+test-library: setup
 	$(BIN)/pytest
 
 # Exports into an empty folder, which also finds modules whose notebook is gone.

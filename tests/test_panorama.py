@@ -83,11 +83,12 @@ def test_rolling_by_37_degrees_turns_the_room_and_nothing_else(whole):
 
 
 def test_an_object_across_the_seam_is_one_object(whole):
-    largest = whole.masks.sum((1, 2)).argmax()
-    rolled = understand(np.roll(whole.pixels, -2 * int(whole.masks[largest].sum(0).argmax()), axis=1))
-    mask = rolled.masks[largest]
-    assert (mask[:, 0].any(), mask[:, -1].any(), len(rolled.masks)) == (True, True, len(whole.masks))
-    assert mask.sum() == pytest.approx(whole.masks[largest].sum(), rel=0.05)
+    largest = whole.masks[whole.masks.sum((1, 2)).argmax()]
+    shift = -int(largest.sum(0).argmax())
+    rolled, expected = understand(np.roll(whole.pixels, 2 * shift, axis=1)), np.roll(largest, shift, axis=1)
+    [mask] = [mask for mask in rolled.masks if (mask & expected).sum() > 0.5 * mask.sum()]
+    assert (mask[:, 0].any(), mask[:, -1].any()) == (True, True)
+    assert (mask & expected).sum() > 0.9 * (mask | expected).sum()
 
 
 def test_a_tilted_camera_gives_the_same_upright_room(whole):

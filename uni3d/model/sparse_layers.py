@@ -142,7 +142,7 @@ class InstanceNorm(nn.Module):
         """One sample, in float32 on a CPU."""
         plain = rows.new_ones(rows.shape[1]), rows.new_zeros(rows.shape[1])
         factors = plain if self.weight is None else (self.weight, self.bias)
-        return ChannelNorm.apply(rows, *factors, self.eps) if len(rows) else rows
+        return ChannelNorm.apply(rows, *factors, self.eps) if len(rows) else rows.clone()
 
     def _plain(self, rows: Tensor, sites: Sites) -> Tensor:
         """The whole batch at once: a mean over each sample is a product with its (N, B) members."""
