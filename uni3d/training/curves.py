@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..basics.files import writing
 
 if TYPE_CHECKING:
@@ -29,7 +31,8 @@ def plot_history(history: History) -> "Figure":
         axes, rows = scores if name.startswith("validation") else losses, [row for row in history if name in row]
         axes.plot([row["step"] for row in rows], [row[name] for row in rows], ".-", label=name)
         axes.legend(fontsize=7)
-    losses.set(yscale="log", xlabel="step", ylabel="loss")
+    can_be_log = any(np.max(line.get_ydata()) > 0 for line in losses.lines)  # not if nothing was detected yet
+    losses.set(yscale="log" if can_be_log else "linear", xlabel="step", ylabel="loss")
     scores.set(xlabel="step")
     return figure
 
