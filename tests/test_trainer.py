@@ -94,3 +94,19 @@ def test_the_papers_rates_and_decays():
     assert found[network.decoder.class_embed.bias] == (1, 0.05)
     assert found[network.decoder.depth.query_embed] == found[network.pixel_decoder.merge[1].weight] == (1, 0)
     assert PAPER_RECIPE.image_schedule.rate_at(80_000) == pytest.approx(1e-4 * 0.5**0.9)
+
+
+def test_a_checkpoint_resumes_into_weights_of_another_memory_layout(tmp_path):
+    def task(layout):
+        own = Regression()
+        convolution = torch.nn.Conv2d(2, 3, 2).to(memory_format=layout)
+        own.network = torch.nn.Sequential(torch.nn.Unflatten(1, (2, 2, 2)), convolution)
+        return own
+
+    schedule, results = replace(SCHEDULE, muon=False), []
+    for layout in (torch.contiguous_format, torch.channels_last):
+        path = tmp_path / f"{len(results)}.pt"
+        Trainer(task(torch.contiguous_format), schedule.with_steps(5), path).run()
+        Trainer(resumed := task(layout), schedule.with_steps(10), path).run()
+        results.append(resumed.network[1].weight)
+    torch.testing.assert_close(*results)

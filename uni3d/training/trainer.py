@@ -144,6 +144,8 @@ class Trainer:
             self.task.network.load_state_dict(state["network"])
             for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
                 optimiser.load_state_dict(saved)
+                for weight, own in optimiser.state.items():  # fused AdamW needs moments laid out as their weight is
+                    own |= {name: torch.empty_like(weight).copy_(each) for name, each in own.items() if each.ndim > 1}
             if state["scaler"]:
                 self.scaler.load_state_dict(state["scaler"])
             self.step, self.history = state["step"], state["history"]
