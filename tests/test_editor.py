@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -197,53 +196,47 @@ def lab(tmp_path):
             server.terminate()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_real_clicks_in_jupyterlab(lab, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
+def test_real_clicks_in_jupyterlab(browser, lab, tmp_path):
+    from playwright.sync_api import expect
 
-    flags = ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags) as browser,
-    ):
-        page = browser.new_page(viewport={"width": 1500, "height": 1500})
-        page.set_default_timeout(90_000)
+    page = browser.new_page(viewport={"width": 1500, "height": 1500})
+    page.set_default_timeout(90_000)
 
-        def click(picture, x, y):
-            box = (image := page.get_by_alt_text(picture, exact=True)).bounding_box()
-            image.click(position={"x": x * box["width"], "y": y * box["height"]})
+    def click(picture, x, y):
+        box = (image := page.get_by_alt_text(picture, exact=True)).bounding_box()
+        image.click(position={"x": x * box["width"], "y": y * box["height"]})
 
-        def press(name):
-            page.locator(".jp-OutputArea").get_by_role("button", name=name, exact=True).click()
+    def press(name):
+        page.locator(".jp-OutputArea").get_by_role("button", name=name, exact=True).click()
 
-        def wait_for(text):
-            page.get_by_text(text).first.wait_for()
+    def wait_for(text):
+        page.get_by_text(text).first.wait_for()
 
-        page.goto(lab)
-        wait_for("| Idle")
-        page.locator(".jp-Notebook .cm-content").first.click()
-        page.keyboard.press("Control+Enter")
-        wait_for("Click a mask or any point")
-        page.wait_for_function("document.querySelector('img[alt=panorama]')?.naturalWidth > 0")
-        click("panorama", 0.52, 0.76)
-        wait_for("Pick a model to put on the floor")
-        click("models", 0.2, 0.2)
-        wait_for("bed 1 on floor")
-        click("panorama", 0.52, 0.7)
-        wait_for("Pick a model to put on the bed")
-        page.get_by_label("Class").select_option("cushion")
-        click("models", 0.05, 0.2)
-        wait_for("cushion 2 on bed 1")
-        press("Delete")
-        expect(page.get_by_text("cushion 2 on bed 1")).to_have_count(0, timeout=60_000)
-        press("Undo")
-        wait_for("cushion 2 on bed 1")
-        press("Move")
-        click("panorama", 0.1, 0.85)
-        wait_for("cushion 2 on floor")
-        press("Save")
-        wait_for("Saved panorama.scene.json")
-        press("3D")
-        page.locator(".jp-OutputArea canvas").first.wait_for()
+    page.goto(lab)
+    wait_for("| Idle")
+    page.locator(".jp-Notebook .cm-content").first.click()
+    page.keyboard.press("Control+Enter")
+    wait_for("Click a mask or any point")
+    page.wait_for_function("document.querySelector('img[alt=panorama]')?.naturalWidth > 0")
+    click("panorama", 0.52, 0.76)
+    wait_for("Pick a model to put on the floor")
+    click("models", 0.2, 0.2)
+    wait_for("bed 1 on floor")
+    click("panorama", 0.52, 0.7)
+    wait_for("Pick a model to put on the bed")
+    page.get_by_label("Class").select_option("cushion")
+    click("models", 0.05, 0.2)
+    wait_for("cushion 2 on bed 1")
+    press("Delete")
+    expect(page.get_by_text("cushion 2 on bed 1")).to_have_count(0, timeout=60_000)
+    press("Undo")
+    wait_for("cushion 2 on bed 1")
+    press("Move")
+    click("panorama", 0.1, 0.85)
+    wait_for("cushion 2 on floor")
+    press("Save")
+    wait_for("Saved panorama.scene.json")
+    press("3D")
+    page.locator(".jp-OutputArea canvas").first.wait_for()
     saved = uni3d.read_room(tmp_path / "panorama.scene.json").objects
     assert [(item.model, item.supported_by) for item in saved] == [("bed-1", "floor"), ("cushion-0", "floor")]

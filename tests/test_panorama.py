@@ -89,6 +89,7 @@ def test_an_object_across_the_seam_is_one_object(whole):
     [mask] = [mask for mask in rolled.masks if (mask & expected).sum() > 0.5 * mask.sum()]
     assert (mask[:, 0].any(), mask[:, -1].any()) == (True, True)
     assert (mask & expected).sum() > 0.9 * (mask | expected).sum()
+    assert mask.sum() == pytest.approx(largest.sum(), rel=0.05)
 
 
 def test_a_tilted_camera_gives_the_same_upright_room(whole):

@@ -85,21 +85,13 @@ def test_glb_lines_up_with_the_photo_through_its_own_camera(saved, glb, scene):
     assert np.allclose(pose[[0, 2, 1]] * [[1], [-1], [1]], to_room[:3], atol=1e-5)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_the_page_shows_the_room_in_a_browser_offline(saved, scene):
-    from playwright.sync_api import sync_playwright
-
-    flags = ["--use-angle=swiftshader", "--enable-unsafe-swiftshader"]
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags) as browser,
-    ):
-        page = browser.new_context(offline=True, viewport={"width": 800, "height": 600}).new_page()
-        page.goto((saved / "view.html").as_uri())
-        largest = max(scene.room.objects, key=lambda item: len(item.mesh.faces))
-        page.get_by_text(largest.label, exact=True).first.wait_for(timeout=60_000)
-        page.wait_for_timeout(2000)
-        shot = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
+def test_the_page_shows_the_room_in_a_browser_offline(browser, saved, scene):
+    page = browser.new_context(offline=True, viewport={"width": 800, "height": 600}).new_page()
+    page.goto((saved / "view.html").as_uri())
+    largest = max(scene.room.objects, key=lambda item: len(item.mesh.faces))
+    page.get_by_text(largest.label, exact=True).first.wait_for(timeout=60_000)
+    page.wait_for_timeout(2000)
+    shot = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
     hue, saturation, value = np.moveaxis(np.array(shot.convert("HSV"), int), -1, 0)
     wanted = Image.new("RGB", (1, 1), tuple(PALETTE[CLASSES.index(largest.label)])).convert("HSV").getpixel((0, 0))[0]
     assert ((abs((hue - wanted + 128) % 256 - 128) < 8) & (saturation > 60)).mean() > 0.005

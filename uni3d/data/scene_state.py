@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_OBJECTS', 'MOST_MESH_BYTES', 'UNLABELLED', 'checked_box', 'read_obb', 'describe_obb', 'read_labels',
            'read_parents', 'tree_faults', 'read_json', 'find_architecture', 'model_files', 'Source', 'entries_by_id',
-           'read_room']
+           'current_camera', 'read_room']
 
 # %% ../../nbs/03_data/16_scene_state.ipynb #73b83c24
 import re
@@ -213,12 +213,17 @@ def _read_objects(
     ]
 
 
+def current_camera(scene: dict[str, Any]) -> Any:
+    """The one named "current", or else the first; None if the scene has none."""
+    return min(scene.get("camera") or [], key=lambda each: each.get("name") != "current", default=None)
+
+
 def _read_scene_state(document: dict[str, Any], path: Path, files: dict[str, Path]) -> Room:
     scene = document["scene"]
     arch, up = find_architecture(scene.get("arch") or {}, path), scene.get("up", [0, 0, 1])
     frames = z_up(up, scene.get("unit", 1)), z_up(arch.get("up", up), arch.get("scaleToMeters", scene.get("unit", 1)))
-    cameras = sorted(scene.get("camera") or [], key=lambda each: each.get("name") != "current")
-    eye = transform(frames[0], numbers(cameras[0]["position"], 3)) if cameras else None
+    camera = current_camera(scene)
+    eye = None if camera is None else transform(frames[0], numbers(camera["position"], 3))
     objects, unplaced = _read_objects(document, arch, frames[0], files)
     house = str(arch["id"]) if "ref" in (scene.get("arch") or {}) and "id" in arch else None
     elements = list(read_elements(arch, frames[1]))

@@ -88,7 +88,7 @@ class Sites:
 
     def doubled_keys(self) -> Tensor:
         """(N,) the key of each 2p."""
-        return 2 * self.keys - (self.sample << 36) + _LOWEST * _EACH_AXIS
+        return site_keys(torch.cat([self.coords[:, :1], 2 * self.coords[:, 1:]], dim=1))
 
     def find(self, bases: Tensor, offsets: Tensor) -> Tensor:
         """`search_find` among these sites, for `bases` that rise strictly."""

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .kernels import ChannelNorm, tiled_convolve, tiled_correlate
-from .sparse import Sites, SparseTensor, site_keys, tap_offsets
+from .sparse import Sites, SparseTensor, tap_offsets
 
 # %% ../../nbs/04_model/14_sparse_layers.ipynb #caacf776
 def _gathered(features: Tensor, table: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -119,13 +119,12 @@ class GenerativeConv(nn.Module):
     def forward(self, x: SparseTensor) -> SparseTensor:
         corners, (_, inputs, outputs) = tap_offsets(0, 2, x.features.device), self.kernel.shape
         parents = Sites((x.sites.keys[:, None] + corners).unique(), x.sites.samples)
-        doubled = site_keys(torch.cat([parents.coords[:, :1], 2 * parents.coords[:, 1:]], dim=1))  # it checks the range
         # An offset is 2a + r on each axis: a says which parent, r which of its children.
         kernel = (
             self.kernel.view(2, 2, 2, 2, 2, 2, inputs, outputs).permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(8, inputs, -1)
         )
         children = convolve(x.features, x.sites.find(parents.keys, -corners), kernel)
-        keys, order = (doubled[:, None] + tap_offsets(self.low, 2, corners.device)).flatten().sort()
+        keys, order = (parents.doubled_keys()[:, None] + tap_offsets(self.low, 2, corners.device)).flatten().sort()
         return SparseTensor(Sites(keys, x.sites.samples), children.reshape(-1, outputs).index_select(0, order))
 
 # %% ../../nbs/04_model/14_sparse_layers.ipynb #0497596d

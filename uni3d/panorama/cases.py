@@ -22,8 +22,8 @@ from ..data.generated import FORMAT_VERSION
 from ..data.panoramas import COLUMNS
 from ..data.photos import read_image
 from ..data.render import Stage
-from ..data.scene_state import read_json, read_room
-from ..data.shapes import slab
+from ..data.scene_state import current_camera, read_json, read_room
+from ..data.shapes import solid_box
 from ..geometry.boxes import OrientedBox
 from ..geometry.camera import upright_pose
 from ..metrics.layouts import STANDARD_HEIGHT
@@ -49,10 +49,10 @@ def r3ds_class(label: str) -> str:
 
 def round_the_camera(room: Room, name: object) -> Room:
     """A scene file's room in the frame of its panorama, with R3DS's classes."""
-    cameras = sorted(room.source.document["scene"].get("camera") or [], key=lambda each: each.get("name") != "current")
-    if room.layout is None or room.viewpoint is None or "target" not in cameras[0] or room.viewpoint[2] < 0.1:
+    camera = current_camera(room.source.document["scene"])
+    if room.layout is None or room.viewpoint is None or "target" not in camera or room.viewpoint[2] < 0.1:
         raise InputError(f"{name}: needs a camera with a position and a target, above the floor of a room")
-    x, y, _ = room.source.to_room[:3, :3] @ (numbers(cameras[0]["target"], 3) - numbers(cameras[0]["position"], 3))
+    x, y, _ = room.source.to_room[:3, :3] @ (numbers(camera["target"], 3) - numbers(camera["position"], 3))
     room = moved_room(room, upright_pose(0, 0, yaw=-math.atan2(y, x)) @ upright_pose(*-room.viewpoint[:2]))
     return replace(room, objects=[replace(item, label=r3ds_class(item.label)) for item in room.objects])
 
@@ -60,8 +60,7 @@ def round_the_camera(room: Room, name: object) -> Room:
 def traced_truth(room: Room) -> PanoramaTruth:
     """What the viewpoint sees of the room's meshes, or of the boxes of objects that have none."""
     assert room.layout is not None
-    cube = slab((1, 1, 1), (0, 0, -0.5), 0)
-    objects = [replace(item, mesh=item.mesh or cube.moved(item.box.from_unit_cube)) for item in room.objects]
+    objects = [replace(item, mesh=item.mesh or solid_box(item.box)) for item in room.objects]
     own = layout_surfaces(room.layout)
     surfaces = {kind: room.surfaces.get(kind, own[kind]) for kind in ("wall", "floor", "ceiling")}
     return render_panorama_truth(Stage(replace(room, objects=objects, surfaces=surfaces)), TRUTH_COLUMNS)[0]

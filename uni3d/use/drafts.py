@@ -20,9 +20,9 @@ from ..data.buildings import numbers
 from ..data.fixtures import R3DS_CLASSES
 from ..data.panoramas import read_panorama
 from ..data.photos import PictureLike
-from ..data.scene_state import read_room
+from ..data.scene_state import current_camera, read_room
 from ..data.scene_writer import describe_room
-from ..data.shapes import slab
+from ..data.shapes import solid_box
 from ..geometry.camera import room_from_camera
 from ..geometry.equirect import to_directions
 from ..geometry.meshes import Mesh, unit
@@ -100,7 +100,7 @@ def _with_mesh(item: RoomObject) -> RoomObject:
     if item.mesh is not None:
         return item
     known = design(item.model)
-    return replace(item, mesh=(known[1] if known else slab((1, 1, 1), (0, 0, -0.5), 0)).moved(item.box.from_unit_cube))
+    return replace(item, mesh=known[1].moved(item.box.from_unit_cube) if known else solid_box(item.box))
 
 # %% ../../nbs/09_use/10_drafts.ipynb #1fb928e4
 FORMAT_VERSION = 1
@@ -152,7 +152,7 @@ def open_draft(
         raise InputError(f"{path}: the editor needs a sceneState with walls, a floor and a camera")
     with reading(path, "a scene with a camera and masks") as file:
         document = describe_room(room)  # which gives every object a mask
-        camera = min(document["scene"]["camera"], key=lambda each: each.get("name") != "current")
+        camera = current_camera(document["scene"])
         target, eye, up = (numbers(camera[key], 3) for key in ("target", "position", "up"))
         ahead = unit(room.source.to_room[:3, :3] @ (target - eye))
         left = unit(np.cross(room.source.to_room[:3, :3] @ up, ahead))
