@@ -13,6 +13,7 @@ from PIL import Image
 import uni3d
 from uni3d.basics.files import InputError
 from uni3d.data.buildings import layout_surfaces
+from uni3d.data.houses import CEILING_PAINT
 from uni3d.data.panoramas import read_panorama
 from uni3d.data.render import Stage
 from uni3d.data.scene_state import tree_faults
@@ -23,11 +24,10 @@ from uni3d.metrics.detection import box_iou
 from uni3d.metrics.layouts import layout_iou
 from uni3d.panorama.alignment import Alignment
 from uni3d.panorama.boundaries import true_boundaries
-from uni3d.panorama.homes import moved_room
 from uni3d.panorama.horizon import HorizonHead
-from uni3d.panorama.houses import CEILING_PAINT
 from uni3d.panorama.manhattan import fit_layout, visible_part
 from uni3d.panorama.render import render_panorama, render_panorama_truth
+from uni3d.panorama.tripod import moved_room
 from uni3d.relations.heuristic import support_tree
 from uni3d.scene.records import Layout, Room
 from uni3d.use.panorama import SAMPLE, SAMPLE_HEIGHT

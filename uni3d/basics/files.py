@@ -75,14 +75,26 @@ def check_version(path: str | Path, found: object, known: int) -> None:
         raise InputError(f"{path}: has format version {found}; this uni3d reads version {known}. Upgrade uni3d")
 
 
-def keep_record(path: Path, record: dict[str, object], clash: str, outputs: Sequence[str] = ()) -> None:
+def keep_record(
+    path: Path,
+    record: dict[str, object],
+    clash: str,
+    outputs: Sequence[str] = (),
+    defaults: dict[str, object] | None = None,
+) -> None:
     """Note what a folder is made from, so that resumed work is never mixed with other work.
 
     A folder without the note must hold nothing that matches `outputs`, the patterns of what will be written.
+    A field that has its value in `defaults`, at any depth, is as good as absent.
     """
+
+    def essence(text: str | bytes) -> object:
+        usual = (defaults or {}).items()
+        return json.loads(text, object_pairs_hook=lambda pairs: dict(pair for pair in pairs if pair not in usual))
+
     if path.exists():
         with reading(path, "JSON"):
-            if json.loads(path.read_bytes()) != record:
+            if essence(path.read_bytes()) != essence(json.dumps(record)):
                 raise InputError(f"{path.parent}: holds {clash} (see {path.name}); choose another folder")
     elif theirs := [found for pattern in outputs for found in path.parent.glob(pattern)]:
         raise InputError(

@@ -142,6 +142,11 @@ def footprint(box: OrientedBox) -> shapely.Polygon:
 def _overlap(first: OrientedBox, second: OrientedBox) -> bool:
     """Whether two upright boxes share more than a sliver."""
     apart = abs(first.centre[2] - second.centre[2]) > (first.size[2] + second.size[2]) / 2 - 1e-4
+    apart = (
+        apart
+        or math.dist(first.centre[:2], second.centre[:2])
+        > math.hypot(*first.size[:2]) / 2 + math.hypot(*second.size[:2]) / 2
+    )
     return not apart and footprint(first).intersection(footprint(second)).area > 1e-4
 
 

@@ -65,6 +65,8 @@ class Entry:
     creator: str
     size: tuple[float, ...]  # width, depth, height in metres
     rotation: tuple[float, ...]  # 3 x 3, row-major
+    category: str = ""
+    file_size: int = 0  # bytes
 
     @property
     def role(self) -> str | None:
@@ -97,9 +99,9 @@ def list_models(folder: Path) -> tuple[Entry, ...]:
                 file = fields[f"model#{n}"].lstrip("/")
                 size = tuple(float(fields[f"{side}#{n}"]) / 100 for side in ("width", "depth", "height"))
                 rotation = tuple(map(float, fields.get(f"modelRotation#{n}", "1 0 0 0 1 0 0 0 1").split()))
-                entry = Entry(library, file, fields[f"name#{n}"], fields.get(f"creator#{n}", ""), size, rotation)
-                if file.endswith(".obj") and archive.getinfo(file).file_size < LARGEST_MODEL:
-                    entries.append(entry)
+                creator, category = (fields.get(f"{key}#{n}", "") for key in ("creator", "category"))
+                if file.endswith(".obj") and (length := archive.getinfo(file).file_size) < LARGEST_MODEL:
+                    entries.append(Entry(library, file, fields[f"name#{n}"], creator, size, rotation, category, length))
     return tuple(entries)
 
 

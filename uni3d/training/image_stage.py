@@ -22,6 +22,7 @@ from ..basics.processes import share
 from ..data.folders import FrameFile
 from ..geometry.camera import FRONT3D_CAMERA, Camera
 from ..model.backbones import PictureBatch
+from ..model.camera_head import camera_code, camera_loss
 from ..model.dinov2 import dinov2_tokens
 from ..model.image_losses import ImageLossConfig, ImageTargets, Totals, image_losses, image_targets
 from ..model.image_network import ImageNetwork
@@ -72,7 +73,7 @@ def jitter(batch: PictureBatch, rng: np.random.Generator) -> PictureBatch:
     return PictureBatch(pixels, batch.cameras, tokens)
 
 # %% ../../nbs/08_training/04_image_stage.ipynb #85d0a0ca
-ImageExample = tuple[PictureBatch, ImageTargets]  # of one picture
+ImageExample = tuple[PictureBatch, ImageTargets, Camera]  # of one picture, with its whole camera
 
 
 class ImageStage:
@@ -97,18 +98,21 @@ class ImageStage:
 
     def _plain(self, file: FrameFile, chance: float, seed: int = 0) -> ImageExample:
         picture, targets = self.read(file, seed if self.config.points else 0)
-        return self.cache.batch(replace(picture, camera=forget_pose(picture.camera, chance)), self.network), targets
+        return (
+            self.cache.batch(replace(picture, camera=forget_pose(picture.camera, chance)), self.network),
+            targets,
+            picture.camera,
+        )
 
     def example(self, index: int, rng: np.random.Generator) -> ImageExample:
         """One picture, augmented."""
         seed = int(rng.integers(2**62))
         if self.crops:
             frame = augment(self.train[index].read(with_volume=False), rng)
-            return PictureBatch.of([frame.picture]), image_targets(
-                frame.image, self.config, self.network.backbone.multiple, seed
-            )
-        batch, targets = self._plain(self.train[index], rng.random(), seed)
-        return jitter(batch, rng), targets
+            targets = image_targets(frame.image, self.config, self.network.backbone.multiple, seed)
+            return PictureBatch.of([frame.picture]), targets, frame.picture.camera
+        batch, targets, camera = self._plain(self.train[index], rng.random(), seed)
+        return jitter(batch, rng), targets, camera
 
     def parts(self, example: ImageExample) -> int:
         """The segments that get a query."""
@@ -116,11 +120,17 @@ class ImageStage:
 
     def losses(self, examples: list[ImageExample], step: Step) -> dict[str, Tensor]:
         """Equations 4 and 5."""
-        (batches, targets), device = zip(*examples, strict=True), next(self.network.parameters()).device
+        (batches, targets, cameras), device = zip(*examples, strict=True), next(self.network.parameters()).device
         batch = PictureBatch.join(batches, device)
         with step.autocast:
             output = self.network(batch)
-        return image_losses(output, ImageTargets.stack(targets, device), self.config, Totals(step.examples, step.parts))
+        losses = image_losses(
+            output, ImageTargets.stack(targets, device), self.config, Totals(step.examples, step.parts)
+        )
+        if output.camera:
+            true = camera_code(cameras).to(device)
+            losses["camera"] = self.config.camera * camera_loss(output.camera, true) / step.examples
+        return losses
 
     def validate(self) -> dict[str, float]:
         """The same terms on the validation frames."""

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PRECISIONS', 'FORMAT_VERSION', 'MOST_SKIPS', 'Named', 'Hardware', 'Step', 'Task', 'mean_losses', 'batch_at',
-           'Trainer']
+           'batch_by_shape', 'Trainer']
 
 # %% ../../nbs/08_training/02_trainer.ipynb #f5507700
 import math
@@ -12,10 +12,11 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -105,6 +106,13 @@ def batch_at(step: int, size: int, count: int, seed: int) -> list[int]:
     orders = {epoch: np.random.default_rng([seed, epoch]).permutation(count) for epoch in set(epochs)}
     return [int(orders[epoch][place]) for epoch, place in zip(epochs, places, strict=True)]
 
+# %% ../../nbs/08_training/02_trainer.ipynb #6f25932f
+def batch_by_shape(step: int, size: int, shapes: Sequence[tuple[int, ...]], seed: int, window: int = 16) -> list[int]:
+    """As `batch_at`, for examples of the given shapes."""
+    pool = sorted(batch_at(step // window, window * size, len(shapes), seed), key=shapes.__getitem__)
+    start = size * int(np.random.default_rng([seed, step // window, 3]).permutation(window)[step % window])
+    return pool[start : start + size]
+
 # %% ../../nbs/08_training/02_trainer.ipynb #ee74c2b1
 FORMAT_VERSION = 1
 MOST_SKIPS = 10  # steps in a row without a finite loss
@@ -122,9 +130,11 @@ class Trainer:
     hardware: Hardware = field(default_factory=Hardware)
     step: int = 0
     history: History = field(default_factory=list)
+    shapes: Sequence[tuple[int, ...]] = ()  # one for each example, if they may differ
 
     def __post_init__(self) -> None:
         self.weights = list(self.task.network.parameters())
+        self.shape_of = dict(zip(self.task.names, self.shapes, strict=True)) if len(set(self.shapes)) > 1 else {}
         device, self.skips = self.weights[0].device, 0
         half, self.passes, self.readers = self.hardware.resolved(device)
         self.autocast = torch.autocast(device.type, half, enabled=half is not None)
@@ -160,6 +170,8 @@ class Trainer:
     def examples(self, step: int, read: Callable[..., Iterator[Named]] = map) -> Iterator[Named]:
         """This process's share of a step."""
         task, batch = self.task, batch_at(step, self.schedule.batch, len(self.task.names), self.seed)
+        if self.shape_of:
+            batch = batch_by_shape(step, self.schedule.batch, self.shapes, self.seed)
 
         def prepare(place: int) -> Named:
             return task.names[batch[place]], task.example(
@@ -168,13 +180,14 @@ class Trainer:
 
         return read(prepare, share(range(len(batch))))
 
-    def gradients(self, examples: list[Any], step: Step) -> dict[str, float]:
+    def gradients(self, named: list[Named], step: Step) -> dict[str, float]:
         """Leave the whole step's gradient on the weights, and return its losses."""
         self.task.network.train().zero_grad()
         torch.manual_seed(int(np.random.default_rng([self.seed, self.step, 2, process_place()[0]]).integers(2**62)))
-        own = Counter[str]()
-        for start in range(min(self.passes, len(examples))):
-            losses = self.task.losses(examples[start :: self.passes], step)
+        own, groups = Counter[str](), groupby(named, lambda each: self.shape_of.get(each[0]))
+        alike = [[example for _, example in group] for _, group in groups]
+        for examples in (each[start :: self.passes] for each in alike for start in range(min(self.passes, len(each)))):
+            losses = self.task.losses(examples, step)
             terms = torch.stack(list(losses.values()))
             self.scaler.scale(terms.sum()).backward()
             own.update(dict(zip(losses, terms.tolist(), strict=True)))
@@ -188,7 +201,7 @@ class Trainer:
         examples = [example for _, example in named]
         parts = sum(gather(sum(map(self.task.parts, examples))))
         step = Step(self.schedule.batch, parts, self.step / self.schedule.steps, self.autocast)
-        losses = self.gradients(examples, step)
+        losses = self.gradients(named, step)
         if not math.isfinite(sum(losses.values())):
             return self.skip(named, step)
         for optimiser in self.optimisers:

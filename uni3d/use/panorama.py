@@ -24,12 +24,12 @@ from ..metrics.layouts import STANDARD_HEIGHT
 from ..model.weights import ASSETS
 from ..panorama.alignment import Alignment, align
 from ..panorama.cases import rescaled
-from ..panorama.homes import moved_room
 from ..panorama.network import PanoramaModel, load_panorama_model
 from ..panorama.result import PanoramaScene
 from ..panorama.retrieval import with_meshes
 from ..panorama.settle import Beliefs, relate, settle
 from ..panorama.sighting import LEAST_SCORE, Sighting, sight
+from ..panorama.tripod import moved_room
 from ..relations.optimiser import optimise
 from ..scene.records import Room
 
