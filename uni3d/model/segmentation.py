@@ -6,7 +6,7 @@
 __all__ = ['Segmentation', 'segment_ids', 'best_query', 'assign_pixels', 'segment_picture']
 
 # %% ../../nbs/04_model/10_segmentation.ipynb #6021ec78
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,7 @@ class Segmentation:
     depth: Tensor  # metres; 0 where there is no owner
     layout_depth: Tensor | None = None  # of the empty room, with dense heads
     layout_classes: Tensor | None = None
+    camera_code: Tensor | None = None  # (4,) the guess of a camera head
 
     def per_pixel(self, values: Tensor) -> Tensor:
         """(K,) values, painted through `owner`; 0 where there is none."""
@@ -101,4 +102,5 @@ def segment_picture(
     layout: tuple[Tensor, ...] = ()
     if output.dense is not None:
         layout = (enlarge(output.dense.log_depths)[1].exp(), enlarge(output.dense.layout_logits).max(0).indices + WALL)
-    return Segmentation(kept, classes[sample, kept], scores[sample, kept], mask_logits, owner, depth, *layout)
+    found = Segmentation(kept, classes[sample, kept], scores[sample, kept], mask_logits, owner, depth, *layout)
+    return replace(found, camera_code=output.camera.code[sample]) if output.camera else found

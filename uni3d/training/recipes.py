@@ -47,7 +47,10 @@ class Recipe:
 SMALL_RECIPE = Recipe(
     "small",
     SMALL,
-    (SetPlan(rooms=1500, views=4, volumes=1), SetPlan(rooms=60, views=2, volumes=2, split="validation")),
+    (
+        SetPlan(rooms=3600, lived_in=0.65, homes=True, volumes_every=2),
+        SetPlan(rooms=120, lived_in=0.5, split="validation", homes=True),
+    ),
     Schedule(steps=5500, batch=8, rate=2e-3, validate_every=500),
     Schedule(steps=2400, batch=1, rate=3e-3, weight_decay=0.01, warm_up=20, cool_down=0.6, validate_every=1200),
     ImageLossConfig(points=None, depth=5.0, smallest_thing=100, nearest_depth=False),

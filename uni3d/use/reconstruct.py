@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
 
 from ..basics.files import InputError
@@ -21,7 +22,8 @@ from ..geometry.boxes import fit_upright_box
 from ..geometry.camera import Camera, transform
 from ..geometry.grid import FAR, NEAR, VOXEL, frustum_mask, to_metres
 from ..geometry.meshes import SKIN, labelled_surface
-from ..model.backbones import PictureBatch
+from ..model.backbones import DinoBackbone, PictureBatch
+from ..model.camera_head import with_lens
 from ..model.dinov2 import dinov2_tokens
 from ..model.network import Reconstruction, Uni3D
 from ..model.unet import FARTHEST
@@ -122,12 +124,24 @@ def _doubts(image: PanopticImage, room: Room, camera: Camera) -> list[str]:
     return notes
 
 
-def _predict(model: Uni3D, photo: Picture, measured: np.ndarray | None) -> tuple[Reconstruction, list[str]]:
+@torch.no_grad()
+def _first_look(model: Uni3D, photo: Picture) -> tuple[Picture, torch.Tensor | None]:
+    """The photo, with a guess in place of an assumed focal length; and its tokens, if the model reads any."""
+    if not isinstance(backbone := model.image.backbone, DinoBackbone):
+        return photo, None
+    small, _ = network_picture(photo, model.config.image)
+    tokens = dinov2_tokens(PictureBatch.of([small], model.device).pixels)
+    if photo.camera.source == "assumed" and backbone.camera:
+        photo = replace(photo, camera=with_lens(photo.camera, backbone.camera(tokens)[0].code[0], small.camera))
+    return photo, tokens
+
+
+def _predict(
+    model: Uni3D, photo: Picture, measured: np.ndarray | None, tokens: torch.Tensor | None
+) -> tuple[Reconstruction, list[str]]:
     """`model.predict` through the model's own lens, and notes on what the model cannot give."""
     picture, real = network_picture(photo, model.config.image)
     depth = None if measured is None else through_lens(measured, photo.camera, picture.camera)
-    has_tokens = model.config.image.backbone == "dinov2"
-    tokens = dinov2_tokens(PictureBatch.of([picture], model.device).pixels) if has_tokens else None
     result = model.predict(picture, depth, None if real.all() else real, tokens)
     if not real.all():  # nothing may be made up from the padding
         in_view = frustum_mask(photo.camera, margin=3 * VOXEL)[*result.volume.coords.T]
@@ -159,7 +173,11 @@ def reconstruct(
     measured = None if depth is None else sensor_depth(depth, picture.camera)
     if not isinstance(model, Uni3D):
         model = _bundled("small", str(choose_device(device))) if model is None else load(model, device)
-    result, limits = _predict(model, picture, measured)
+    typical, (picture, tokens) = picture.camera, _first_look(model, picture)
+    if picture.camera != typical:
+        guessed = f"view of {picture.camera.fov:.0f}°, going by how it looks"
+        notes = [note.replace(f"view of {typical.fov:.0f}°", guessed) for note in notes]
+    result, limits = _predict(model, picture, measured, tokens)
     posed = replace(picture.camera, above_floor=result.camera.above_floor, tilt=result.camera.tilt)
     room, flat = build_room(result), _image_result(result, picture.camera, measured)
     name = Path(image).stem if isinstance(image, str | Path) else "picture"
