@@ -101,8 +101,8 @@ def test_cached_targets_equal_the_dense_definition(outside, benchmark, tmp_path)
         torch.testing.assert_close(
             read_resized(targets.weights, sites.coords, level), weight.flatten(), atol=1e-2, rtol=0
         )
-        ours = targets.masks(level, 0, sites.coords[:, 1:], torch.tensor([int(thing), -10]))
-        assert torch.equal(ours.T, F.max_pool3d(masks, *pooling).flatten(1))
+        ours = targets.masks(level, sites, torch.tensor([[int(thing), -10]]))
+        assert torch.equal(ours.T, F.max_pool3d(masks, *pooling).flatten(1) > 0)
 
 
 def test_the_real_matterport_frame_lines_up(outside):

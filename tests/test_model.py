@@ -20,6 +20,7 @@ from uni3d.model.pixel_decoder import sample_levels
 from uni3d.model.sampling_kernel import TunedSampler
 from uni3d.model.sparse import SparseTensor
 from uni3d.model.unet import Block, DenseUp
+from uni3d.model.sparse import Sites
 from uni3d.model.volume_losses import VolumeLossConfig, VolumeTargets
 from uni3d.model.weights import BUNDLED, load, save_model
 
@@ -76,9 +77,10 @@ def test_dense_levels_equal_torchs_dense_layers():
 @pytest.mark.parametrize(("level", "pooling"), [(1, (4, 2, 1)), (2, (8, 4, 2))])
 def test_coarse_segment_targets_are_max_pooled(frame, level, pooling):
     targets, coords = VolumeTargets.of([frame.volume], VolumeLossConfig()), torch.randint(256 >> level, (20_000, 3))
-    expected = F.max_pool3d((targets.keys == -11).float(), *pooling)[0][*coords.T]
+    sites = Sites.of(F.pad(coords, (1, 0)), samples=1)
+    expected = F.max_pool3d((targets.keys == -11).float(), *pooling)[*sites.coords.T] > 0
     assert expected.any()
-    assert torch.equal(targets.masks(level, 0, coords, torch.tensor([-11]))[:, 0], expected)
+    assert torch.equal(targets.masks(level, sites, torch.tensor([[-11]]))[:, 0], expected)
 
 
 def test_a_batch_gives_what_its_pictures_give_alone(model, frame):

@@ -84,12 +84,12 @@ def stored_segmentation(case):
 @torch.no_grad()
 def test_3d_network(case):
     network, stored, found, cameras = case.model.volume, case.stored, stored_segmentation(case), [case.picture.camera]
-    lifted = network.backprojection(case.output.features, [found], cameras)
+    lifted = network.backprojection(case.output.features, Segmentation.stack([found]), cameras)
     joined = lifted.inputs[0].map(lambda _: torch.cat([each.features for each in lifted.inputs], dim=1))
     assert sparse_error(joined, stored, "lift256", 256) < 1e-4
     for side, level in zip((128, 64, 32), lifted.levels, strict=False):
         assert sparse_error(level, stored, f"lift{side}", 16) < 1e-4
-    completion, queries = network.unet(lifted, cameras), torch.from_numpy(stored["segment_queries"])
+    completion, queries = network.unet(lifted, cameras), torch.from_numpy(stored["segment_queries"])[None]
     coarse = completion.occupancy[2]
     assert len(coarse.sites) == np.isfinite(stored["occupancy64"]).sum()
     close(coarse.features[:, 0], stored["occupancy64"][*coarse.sites.coords[:, 1:].T], 0.01)
@@ -103,7 +103,7 @@ def test_3d_network(case):
     assert [[each.id, each.class_index] for each in segments] == stored["segment_classes"].tolist()
     if lifted.levels:  # the heads that only feed the loss; stored for this variant alone
         logits = [
-            embed(x).map(lambda rows, level=level: network.segments.logits(level, rows, queries))
+            embed(x).map(lambda rows, level=level: network.segments.logits(level, rows[None], queries)[0])
             for level, (embed, x) in enumerate(zip(network.segments.embed, completion.features, strict=True))
         ]
         for level in (0, 1):

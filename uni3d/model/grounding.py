@@ -106,15 +106,17 @@ def on_floor(found: Segmentation, camera: Camera) -> Segmentation:
 
 
 def _at_size_of(found: Segmentation, values: Tensor) -> Tensor:
-    return F.interpolate(values[None, None].float(), found.depth.shape, mode="nearest-exact")[0, 0]
+    return F.interpolate(
+        values.reshape(-1, 1, *values.shape[-2:]).float(), found.depth.shape[-2:], mode="nearest-exact"
+    ).view(found.depth.shape)
 
 
 def within(found: Segmentation, mask: Tensor | None) -> Segmentation:
-    """With no owner and no depth outside an (H, W) mask, so that nothing is lifted there."""
+    """With no owner and no depth outside an (..., H, W) mask, so that nothing is lifted there."""
     if mask is None:
         return found
     keep = _at_size_of(found, mask) > 0
-    return replace(scaled(found, keep), owner=found.owner.where(keep, len(found.queries)))
+    return replace(scaled(found, keep), owner=found.owner.where(keep, found.queries.shape[-1]))
 
 
 def ground(

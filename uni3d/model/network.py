@@ -21,7 +21,7 @@ from .backprojection import BackProjection, depth_layers, lifted_volume
 from .config import ImageConfig, ModelConfig, VolumeConfig
 from .grounding import ground
 from .image_network import ImageNetwork, ImageOutput
-from .segmentation import Segmentation, segment_ids, segment_picture
+from .segmentation import Segmentation, segment_ids, segment_pictures
 from uni3d.model.segments import (
     SURFACE,
     Segment,
@@ -29,7 +29,6 @@ from uni3d.model.segments import (
     assign_voxels,
     list_segments,
     panoptic_volume,
-    per_sample,
     segment_cues,
 )
 from .unet import FARTHEST, Completion, Guide, UNet
@@ -52,7 +51,7 @@ class VolumeNetwork(nn.Module):
     def forward(
         self,
         output: ImageOutput,
-        found: Sequence[Segmentation],
+        found: Segmentation,  # of the batch
         cameras: Sequence[Camera],
         guide: Guide | None = None,
         for_loss: bool = True,
@@ -64,16 +63,21 @@ class VolumeNetwork(nn.Module):
     def label(
         self, completion: Completion, queries: Tensor, found: Segmentation, camera: Camera
     ) -> tuple[PanopticVolume, list[Segment]]:
-        """3D inference for a batch of one, given all its (Q, C) segment queries."""
-        [(coords, embedded)] = per_sample(self.segments.embed[0](completion.features[0]))
+        """3D inference for a batch of one, given all its (1, Q, C) segment queries."""
+        embedded, coords = (
+            self.segments.embed[0](completion.features[0]).features,
+            completion.distance.sites.coords[:, 1:],
+        )
         distance = completion.distance.features[:, 0].clamp(0, FARTHEST)
         scores = found.scores * (found.classes > 0)
         cues = None
         rows = torch.ones_like(distance, dtype=torch.bool)
         if self.segments.trust is not None:  # such a model learns labels on surfaces only, and from 2D segments
             rows, scores = distance <= SURFACE, scores * found.owns_pixels()
-            cues = segment_cues(found, camera, coords[rows])
-        logits = self.segments.logits(0, embedded[rows], self.segments.queries(queries)[found.queries], cues)
+            cues = segment_cues(Segmentation.stack([found]), [camera], coords[None, rows])
+        logits = self.segments.logits(0, embedded[None, rows], self.segments.queries(queries)[:, found.queries], cues)[
+            0
+        ]
         voxel_ids, query_ids = assign_voxels(logits, distance[rows], found.classes, scores)
         voxel_ids = voxel_ids.new_zeros(len(rows)).masked_scatter(rows, voxel_ids)
         volume, segments = panoptic_volume(coords, distance, voxel_ids, query_ids, found)
@@ -120,12 +124,10 @@ class Uni3D(nn.Module):
         return half
 
     @torch.no_grad()
-    def see(self, batch: PictureBatch) -> tuple[ImageOutput, list[Segmentation]]:
+    def see(self, batch: PictureBatch) -> tuple[ImageOutput, Segmentation]:
         """The image network and 2D inference."""
-        output, (rows, columns) = self.image(batch), batch.pixels.shape[2:]
-        return output, [
-            segment_picture(output, sample, (rows, columns), self.config.image) for sample in range(len(batch.pixels))
-        ]
+        output = self.image(batch)
+        return output, segment_pictures(output, batch.pixels.shape[2:], self.config.image)
 
     @torch.no_grad()
     def predict(
@@ -146,7 +148,10 @@ class Uni3D(nn.Module):
         """The 3D half, from one picture's grounded segments."""
         if self.volume is None:
             return Reconstruction(camera, output, found, *lifted_prediction(found, camera))
-        completion, queries = self.volume(output, [found], [camera], for_loss=False), output.predictions[-1].queries[0]
+        completion, queries = (
+            self.volume(output, Segmentation.stack([found]), [camera], for_loss=False),
+            output.predictions[-1].queries,
+        )
         return Reconstruction(camera, output, found, *self.volume.label(completion, queries, found, camera))
 
     def _tensors(self, *arrays: np.ndarray | None) -> list[Tensor | None]:
@@ -154,7 +159,7 @@ class Uni3D(nn.Module):
 
     def full_size(self, output: ImageOutput, camera: Camera) -> PanopticImage:
         """The 2D answer for one picture at its own size, as the 2D metrics want it."""
-        found = segment_picture(output, 0, (camera.height, camera.width), self.config.image, stride=1)
+        found = segment_pictures(output, (camera.height, camera.width), self.config.image, stride=1)[0]
         found = ground(found, camera)[0]
         labels = (found.per_pixel(each) for each in (found.classes, segment_ids(found.classes, found.owns_pixels())))
         return PanopticImage(found.depth.cpu().numpy(), *(each.cpu().numpy() for each in labels))

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['SURFACE', 'log_closeness', 'segment_cues', 'SegmentHeads', 'Segment', 'assign_voxels', 'list_segments',
-           'panoptic_volume', 'per_sample']
+           'panoptic_volume']
 
 # %% ../../nbs/04_model/18_segments.ipynb #4ddba9d6
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,8 +19,7 @@ from ..geometry.camera import Camera
 from ..geometry.grid import ORIGIN, SIDE
 from .backprojection import true_positions
 from .config import ImageConfig, VolumeConfig
-from .segmentation import Segmentation, best_query, segment_ids
-from .sparse import SparseTensor
+from .segmentation import Segmentation, best_query, chosen_first, segment_ids
 from .unet import FARTHEST, Block, fine_head
 from ..scene.records import WALL, PanopticVolume
 
@@ -27,41 +27,40 @@ from ..scene.records import WALL, PanopticVolume
 SURFACE = 1.5  # voxels: everything this near a surface gets a label
 
 
-def log_closeness(found: Segmentation, camera: Camera, things: Tensor) -> Tensor:
-    """(T, 64, 64, 64): for the T `things` among the kept queries, about minus the distance to their lifted pixels."""
-    cells = true_positions(found.depth, camera, stride=4).long().clamp(0, 63)
-    thing, row, column = (found.owner == things[:, None, None]).nonzero().T
-    presence = found.depth.new_zeros(len(things), 64, 64, 64)
-    presence[thing, *cells[row, column].T] = 1
+def log_closeness(found: Segmentation, cameras: Sequence[Camera], things: Tensor) -> Tensor:
+    """(B, T, 64, 64, 64): about minus the distance to the lifted pixels of the kept queries at (B, T) places."""
+    cells = true_positions(found.depth[:, None], cameras, stride=4).long().clamp(0, 63)
+    flat = (cells * cells.new_tensor([64**2, 64, 1])).sum(4).flatten(2).expand(-1, things.shape[1], -1)
+    owned = (found.owner.flatten(1)[:, None] == things[..., None]).float()
+    presence = owned.new_zeros(*things.shape, 64**3).scatter_reduce_(2, flat, owned, "amax").unflatten(2, (64, 64, 64))
     steps = torch.arange(64.0, device=presence.device)
     falloff = (-1.5 * (steps[:, None] - steps).abs()).clamp(min=-27).exp()
     for _ in range(3):  # one axis after another
-        presence = (presence @ falloff).permute(0, 3, 1, 2)
-    return presence.log()
+        presence = (presence @ falloff).movedim(4, 2)
+    return presence.clamp(min=1e-37).log()
 
 
 @torch.no_grad()
-def segment_cues(found: Segmentation, camera: Camera, coords: Tensor) -> Tensor:
-    """(N, K, 3) for (N, 3) voxels: each thing's share of the closeness, its closeness, and each 2D mask on the ray."""
-    x, y, z = (coords - found.depth.new_tensor(ORIGIN)).T
-    u = (x / z.clamp(min=1) * camera.fx + camera.cx + 0.5) / camera.width
-    v = (y / z.clamp(min=1) * camera.fy + camera.cy + 0.5) / camera.height
-    cues = found.depth.new_zeros(3, len(found.queries), len(coords))
+def segment_cues(found: Segmentation, cameras: Sequence[Camera], coords: Tensor) -> Tensor:
+    """(B, N, K, 3) for (B, N, 3) voxels: each thing's share of the closeness, its closeness, each mask on the ray."""
+    cues = found.depth.new_zeros(3, *found.queries.shape, coords.shape[1])
     if not cues.numel():
-        return cues.permute(2, 1, 0)
-    on_ray = 2 * torch.stack([u, v], dim=1)[None, None] - 1
-    cues[2] = (
-        F.grid_sample(found.mask_logits[None], on_ray, padding_mode="border", align_corners=False)[0, :, 0].clamp(-4, 4)
-        / 2
-    )
-    things = ((found.classes < WALL) & found.owns_pixels()).nonzero()[:, 0]
-    if len(things):
-        in_grid = ((coords.flip(1) + 0.5) / SIDE * 2 - 1)[None, None, None]
-        close = F.grid_sample(
-            log_closeness(found, camera, things)[None], in_grid, padding_mode="border", align_corners=False
-        )[0, :, 0, 0]
-        cues[0, things], cues[1, things] = close.log_softmax(0).clamp(min=-8), close.clamp(min=-16) / 4
-    return cues.permute(2, 1, 0)
+        return cues.permute(1, 3, 2, 0)
+
+    def read(maps: Tensor, places: Tensor) -> Tensor:  # at (B, N, 2 or 3) places in 0..1
+        grid = (2 * places - 1).view(len(maps), *[1] * (maps.ndim - 3), *places.shape[1:])
+        return F.grid_sample(maps, grid, padding_mode="border", align_corners=False).flatten(2)
+
+    lenses = np.array([(np.array([(c.fx, c.fy), (c.cx + 0.5, c.cy + 0.5)]) / (c.width, c.height)) for c in cameras])
+    (focal, centre), points = cues.new_tensor(lenses).split(1, dim=1), coords - cues.new_tensor(ORIGIN)
+    cues[2] = read(found.mask_logits, points[..., :2] / points[..., 2:].clamp(min=1) * focal + centre).clamp(-4, 4) / 2
+    is_thing = (found.classes < WALL) & found.owns_pixels()
+    if (things := chosen_first(is_thing)).numel():
+        close = read(log_closeness(found, cameras, things), (coords.flip(2) + 0.5) / SIDE)
+        real, own = is_thing.gather(1, things)[..., None], torch.arange(len(things), device=things.device)[:, None]
+        cues[0, own, things] = close.where(real, -1e4).log_softmax(1).clamp(min=-8) * real
+        cues[1, own, things] = close.clamp(min=-16) / 4 * real
+    return cues.permute(1, 3, 2, 0)
 
 # %% ../../nbs/04_model/18_segments.ipynb #29f6290b
 class SegmentHeads(nn.Module):
@@ -81,16 +80,16 @@ class SegmentHeads(nn.Module):
         self.query_embed = nn.Parameter(torch.randn(image.queries, image.width)) if volume.learned_queries else None
 
     def queries(self, from_picture: Tensor) -> Tensor:
-        """(Q, C): one picture's segment queries or, in the ablation of table 6, stand-ins that ignore it."""
-        return from_picture if self.query_embed is None else self.query_embed
+        """(B, Q, C): the segment queries or, in the ablation of table 6, stand-ins that ignore it."""
+        return from_picture if self.query_embed is None else self.query_embed.expand_as(from_picture)
 
     def logits(self, level: int, embedded: Tensor, queries: Tensor, cues: Tensor | None = None) -> Tensor:
-        """(N, K) from one sample's (N, C) embedded voxels and K queries. Each voxel weighs its own cues."""
-        logits = embedded @ self.project[level](queries).T
+        """(B, N, K) from (B, N, C) embedded voxels and K queries each. Each voxel weighs its own cues."""
+        logits = embedded @ self.project[level](queries).mT
         if cues is None or self.trust is None:
             return logits
-        for cue, trust in zip(cues.unbind(2), (1 + self.trust(embedded)).T, strict=True):
-            logits = logits.addcmul(cue, trust[:, None])
+        for cue, trust in zip(cues.unbind(3), (1 + self.trust(embedded)).unbind(2), strict=True):
+            logits = logits.addcmul(cue, trust[..., None])
         return logits
 
 # %% ../../nbs/04_model/18_segments.ipynb #902e6d5b
@@ -106,7 +105,7 @@ class Segment:
 
 def assign_voxels(logits: Tensor, distance: Tensor, classes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     """3D inference from (N, K) logits: each voxel's id, or 0, and each query's. A query with score 0 takes no part."""
-    winner = best_query((scores * logits.sigmoid()).T)
+    winner = best_query((scores * logits.sigmoid()).T.contiguous(), -2)
     sure = F.pad(logits, (0, 1), value=-1).take_along_dim(winner[:, None], dim=1)[:, 0] >= 0
     ids = segment_ids(classes, torch.bincount(winner[sure], minlength=len(classes)) > 0)
     return F.pad(ids, (0, 1))[winner] * (sure | (distance <= SURFACE)), ids
@@ -126,8 +125,3 @@ def panoptic_volume(
     classes = voxel_ids.new_tensor([0, *(segment.class_index for segment in segments)])[voxel_ids]
     where, how_far, what, which = (values.cpu().numpy() for values in (coords, distance, classes, voxel_ids))
     return PanopticVolume(where, how_far, what, which, FARTHEST), segments
-
-
-def per_sample(x: SparseTensor) -> list[tuple[Tensor, Tensor]]:
-    """Each sample's (N, 3) coordinates and (N, C) features."""
-    return list(zip(x.sites.coords[:, 1:].split(x.sites.counts), x.features.split(x.sites.counts), strict=True))

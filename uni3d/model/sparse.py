@@ -81,6 +81,17 @@ class Sites:
         )
 
     @cached_property
+    def rank(self) -> Tensor:
+        """(N,) each site's place among those of its sample."""
+        return torch.arange(len(self), device=self.keys.device) - torch.searchsorted(self.sample, self.sample)
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """(N, ...) to (B, M, ...), with zeros after each sample's own. Index by `sample` and `rank` to undo it."""
+        if self.samples == 1:
+            return rows[None]
+        return rows.new_zeros(self.samples, max(self.counts), *rows.shape[1:]).index_put((self.sample, self.rank), rows)
+
+    @cached_property
     def halved(self) -> "Sites":
         """The distinct ⌊p/2⌋."""
         digits = ((self.keys >> 1) & (_SPAN // 2 - 1) * _EACH_AXIS) - _LOWEST // 2 * _EACH_AXIS  # all three at once

@@ -77,8 +77,7 @@ def keep_occupied(logits: SparseTensor, budget: int) -> Tensor:
         return keep
     order = values.argsort(descending=True, stable=True)
     order = order[sample[order].argsort(stable=True)]  # sample by sample, the largest first
-    rank = torch.arange(len(order), device=order.device) - torch.searchsorted(sample, sample)
-    return keep & keep.scatter(0, order, rank < budget)
+    return keep & keep.scatter(0, order, logits.sites.rank < budget)
 
 # %% ../../nbs/04_model/17_unet.ipynb #36e3d767
 @dataclass(frozen=True)

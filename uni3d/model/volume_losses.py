@@ -6,9 +6,10 @@
 __all__ = ['VolumeLossConfig', 'read_resized', 'VolumeTargets', 'occupancy_loss', 'distance_loss', 'segment_loss']
 
 # %% ../../nbs/04_model/19_volume_losses.ipynb #c3ccae05
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -61,37 +62,38 @@ class VolumeTargets:
         cls, volumes: Sequence[PanopticVolume], config: VolumeLossConfig, device: torch.device | str = "cpu"
     ) -> "VolumeTargets":
         """Scatter the sparse records, on the device."""
-        shape = (len(volumes), SIDE, SIDE, SIDE)
-        distance, keys = torch.empty(shape, device=device), torch.zeros(shape, dtype=torch.int32, device=device)
-        weights = torch.empty(shape, dtype=torch.uint8, device=device)
-        for sample, volume in enumerate(volumes):
-            flat = torch.from_numpy(volume.coords @ [SIDE**2, SIDE, 1]).to(device)
-            distance[sample] = volume.truncation
-            weights[sample] = 1 if volume.weights is None else torch.from_numpy(volume.weights)
-            for grid, values in ((distance, volume.distance), (keys, segment_keys(volume.classes, volume.instances))):
-                grid[sample].put_(flat, torch.from_numpy(values).to(grid))
+
+        def joined(each: Callable[[PanopticVolume], np.ndarray]) -> Tensor:
+            return torch.from_numpy(np.concatenate([each(volume) for volume in volumes])).to(device)
+
+        shape, counts = (len(volumes), SIDE, SIDE, SIDE), [len(volume.coords) for volume in volumes]
+        sample = torch.from_numpy(np.repeat(np.arange(len(volumes)), counts)).to(device)
+        flat = sample * SIDE**3 + joined(lambda volume: volume.coords @ [SIDE**2, SIDE, 1])
+        distance = (
+            joined(lambda volume: np.full((1, 1, 1, 1), volume.truncation, np.float32)).expand(shape).contiguous()
+        )
+        distance.put_(flat, joined(lambda volume: volume.distance).float())
+        keys = torch.zeros(shape, dtype=torch.int32, device=device)
+        keys.put_(flat, joined(lambda volume: segment_keys(volume.classes, volume.instances)).int())
+        even = np.broadcast_to(np.uint8(1), shape[1:])
+        weights = joined(lambda volume: (even if volume.weights is None else volume.weights)[None]).byte()
         return cls(distance, weights, keys, config)
 
     def occupied(self, level: int, sites: Sites) -> Tensor:
         """(N,) the occupancy targets. This is a `Guide`."""
         return read_resized(self.distance, sites.coords, level) < self.config.occupied_below[level]
 
-    def masks(self, level: int, sample: int, coords: Tensor, keys: Tensor) -> Tensor:
-        """(N, T): whether each of (N, 3) sites belongs to each true segment; max-pooled at the coarser levels."""
+    def masks(self, level: int, sites: Sites, keys: Tensor) -> Tensor:
+        """(N, T): whether each site is part of each of its sample's (B, T) true segments."""
         if level == 0:
-            return (self.keys[sample][*coords.T][:, None] == keys).float()
-        pooled = (self.keys[sample] == keys[:, None, None, None]).float()
-        for axis in torch.eye(3, dtype=torch.long):  # one axis after another gives the same, sooner
-            kernel, stride, padding = (
-                (rest + axis * (size - rest)).tolist() for size, rest in ((2 << level, 1), (1 << level, 1), (level, 0))
-            )
-            pooled = F.max_pool3d(pooled, kernel, stride, padding)
-        return pooled[:, *coords.T].T
-
-
-def _mean(values: Tensor) -> Tensor:
-    """0 for no sites at all, and still part of the graph."""
-    return values.sum(0) / max(len(values), 1)
+            return self.keys[*sites.coords.T][:, None] == keys[sites.sample]
+        # The paper max-pools with windows two cells wide, so a voxel counts in its own cell and in the one before.
+        voxels, side = self.keys.nonzero(), (SIDE >> level) + 1
+        row, segment = (self.keys[*voxels.T][:, None] == keys[voxels[:, 0]]).nonzero().T
+        cells = torch.zeros(len(keys), side, side, side, keys.shape[1], dtype=torch.bool, device=keys.device)
+        cells[voxels[row, 0], *((voxels[row, 1:] + level) >> level).T, segment] = True
+        corners = F.pad(torch.cartesian_prod(*[torch.arange(2, device=keys.device)] * 3), (1, 0))
+        return cells[*(sites.coords + corners[:, None]).movedim(2, 0)].any(0)
 
 
 def _sample_means(values: Tensor, sites: Sites) -> Tensor:
@@ -116,13 +118,12 @@ def distance_loss(distance: SparseTensor, targets: VolumeTargets) -> Tensor:
     tilted = 2 * torch.maximum((1 - quantile) * error, -quantile * error)
     return targets.config.distance * _sample_means(tilted * read_resized(targets.weights, coords, 0), distance.sites)
 
-# %% ../../nbs/04_model/19_volume_losses.ipynb #2b12ed44
-def segment_loss(
-    level: int, sample: int, coords: Tensor, logits: Tensor, keys: Tensor, targets: VolumeTargets
-) -> Tensor:
-    """(T,) weighted BCE of one sample's (N, T) logits against the true segments with those (T,) keys."""
-    if not len(keys):
-        return logits.sum(0)
-    weights = read_resized(targets.weights, F.pad(coords, (1, 0), value=sample), level)[:, None]
-    bce = F.binary_cross_entropy_with_logits(logits, targets.masks(level, sample, coords, keys), reduction="none")
-    return targets.config.segments * _mean(bce * weights)
+# %% ../../nbs/04_model/19_volume_losses.ipynb #23173644
+def segment_loss(level: int, logits: SparseTensor, keys: Tensor, targets: VolumeTargets) -> Tensor:
+    """(B,) weighted BCE of (N, T) logits, summed over the true segments with those (B, T) keys; 0 is padding."""
+    sites = logits.sites
+    bce = F.binary_cross_entropy_with_logits(
+        logits.features, targets.masks(level, sites, keys).float(), reduction="none"
+    )
+    weighted = (bce * (keys != 0)[sites.sample]).sum(1) * read_resized(targets.weights, sites.coords, level)
+    return targets.config.segments * _sample_means(weighted, sites)

@@ -22,11 +22,12 @@ from ..geometry.grid import SIDE
 from ..metrics.prq import PRQ, has_prq
 from ..model.backbones import PictureBatch
 from ..model.grounding import ground, on_floor, pull_towards, within
-from ..model.image_losses import ImageLossConfig, ImageTargets, image_targets, match
+from ..model.image_losses import ImageLossConfig, ImageTargets, image_targets, match, matching_costs
 from ..model.image_network import ImageOutput
 from ..model.network import Uni3D
-from ..model.segmentation import Segmentation
-from ..model.segments import per_sample, segment_cues
+from ..model.segmentation import Segmentation, chosen_first
+from ..model.segments import segment_cues
+from ..model.sparse import SparseTensor
 from ..model.volume_losses import VolumeLossConfig, VolumeTargets, distance_loss, occupancy_loss, segment_loss
 from ..scene.records import Frame, PanopticVolume
 from .image_stage import TokenCache, forget_pose
@@ -61,10 +62,9 @@ class VolumeExample:
 
 def query_keys(output: ImageOutput, targets: ImageTargets, config: ImageLossConfig) -> Tensor:
     """(B, Q): the key of the true segment that each query answers for, or 0."""
-    matched = match(output, output.predictions[-1], targets, config)
+    matched = match(matching_costs(output, output.predictions[-1], targets, config)).to(targets.keys.device)
     keys = matched.new_zeros(output.predictions[-1].queries.shape[:2])
-    keys[(matched >= 0).nonzero()[:, 0], matched[matched >= 0]] = targets.keys[matched >= 0]
-    return keys
+    return keys.scatter_add(1, matched.clamp(min=0), targets.keys * (matched >= 0))
 
 # %% ../../nbs/08_training/05_volume_stage.ipynb #c3d4d334
 @dataclass
@@ -99,36 +99,53 @@ class VolumeStage:
         """The segments that get a query."""
         return min(len(example.targets.keys), self.model.config.image.queries)
 
-    def _segment_sum(
+    def _to_lift(self, found: Segmentation, examples: list[VolumeExample]) -> Segmentation:
+        """The paper lifts what was predicted. Our grounding fits planes with NumPy, so it takes a picture at a time."""
+        true_depth, masks = self.network.config.true_depth, [each.frame.room_mask for each in examples]
+        if true_depth or self.correction or found.layout_depth is not None:
+            return Segmentation.stack(
+                [
+                    training_depth(
+                        own,
+                        each.batch.cameras[0],
+                        each.frame,
+                        np.random.default_rng(each.seed),
+                        self.correction,
+                        true_depth,
+                    )
+                    for own, each in zip(found, examples, strict=True)
+                ]
+            )
+        return within(found, None if masks[0] is None else torch.from_numpy(np.array(masks)).to(found.depth))
+
+    def _segment_sums(
         self,
         level: int,
-        sample: int,
-        voxels: tuple[Tensor, Tensor],
-        queries: Tensor,
-        keys: Tensor,  # for each of the Q `queries`, as in `query_keys`
-        view: tuple[Segmentation, Camera],
+        embedded: SparseTensor,
+        queries: Tensor,  # (B, Q, C)
+        keys: Tensor,  # (B, Q), from `query_keys`
+        view: tuple[Segmentation, Sequence[Camera]],
         truth: VolumeTargets,
     ) -> Tensor:
-        (coords, embedded), (found, camera), heads = voxels, view, self.network.segments
+        (found, cameras), heads = view, self.network.segments
         if self.config.surface_segments and level == 0:
-            labelled = truth.keys[sample][*coords.T] != 0
-            coords, embedded = coords[labelled], embedded[labelled]
-        chosen, cues = keys.nonzero()[:, 0], None
+            embedded = embedded.prune(truth.keys[*embedded.sites.coords.T] != 0)
+        sites, chosen, usable, cues = embedded.sites, chosen_first(keys != 0), None, None
         if heads.trust is not None and level == 0:  # only a query with a 2D segment has cues
-            usable = found.owns_pixels() & (keys[found.queries] != 0)
-            chosen, cues = found.queries[usable], segment_cues(found, camera, coords)[:, usable]
-        logits = heads.logits(level, embedded.float(), heads.queries(queries)[chosen], cues)
-        return segment_loss(level, sample, coords, logits, keys[chosen], truth).sum()
+            chosen, usable = found.queries, found.owns_pixels()
+            cues = segment_cues(found, cameras, sites.padded(sites.coords[:, 1:]))
+        kernels = heads.queries(queries).take_along_dim(chosen[..., None], dim=1)
+        logits = heads.logits(level, sites.padded(embedded.features.float()), kernels, cues)[sites.sample, sites.rank]
+        return segment_loss(
+            level, SparseTensor(sites, logits), keys.gather(1, chosen) * (1 if usable is None else usable), truth
+        )
 
     def losses(self, examples: list[VolumeExample], step: Step) -> dict[str, Tensor]:
         """Equation 7."""
-        device, true_depth = self.model.device, self.network.config.true_depth
+        device = self.model.device
         batch = PictureBatch.join([each.batch for each in examples], device)
         output, found = self.model.see(batch)
-        found = [
-            training_depth(own, camera, each.frame, np.random.default_rng(each.seed), self.correction, true_depth)
-            for own, camera, each in zip(found, batch.cameras, examples, strict=True)
-        ]
+        found = self._to_lift(found, examples)
         keys = query_keys(output, ImageTargets.stack([each.targets for each in examples], device), self.image_config)
         truth = VolumeTargets.of([each.volume for each in examples], self.config, device)
         with step.autocast:
@@ -144,11 +161,10 @@ class VolumeStage:
                 occupancy_loss(level, logits, truth) * shares[level]
             ).sum() / step.examples
         for level, x in enumerate(embedded):
-            samples = per_sample(x.on(frustum) if level == 2 else x.prune(x.sites.within(SIDE >> level)))
-            rows = zip(
-                samples, output.predictions[-1].queries, keys, zip(found, batch.cameras, strict=True), strict=True
+            inside = x.on(frustum) if level == 2 else x.prune(x.sites.within(SIDE >> level))
+            sums = self._segment_sums(
+                level, inside, output.predictions[-1].queries, keys, (found, batch.cameras), truth
             )
-            sums = torch.stack([self._segment_sum(level, sample, *row, truth) for sample, row in enumerate(rows)])
             losses[f"segments {SIDE >> level}"] = (sums * shares[level]).sum() / max(step.parts, 1)
         return losses | {"distance": distance_loss(completion.distance, truth).sum() / step.examples}
 

@@ -24,7 +24,7 @@ from ..model.grounding import ground
 from ..model.image_losses import ImageLossConfig, ImageTargets, image_targets, segment_keys
 from ..model.image_network import ImageOutput
 from ..model.network import Reconstruction, Uni3D
-from ..model.segmentation import segment_picture
+from ..model.segmentation import segment_pictures
 from ..scene.records import Frame
 from ..scene.view import PALETTE
 from ..training.volume_stage import query_keys
@@ -44,14 +44,14 @@ def with_truth(model: Uni3D, output: ImageOutput, frame: Frame, parts: Collectio
     is_matched, (scores, classes) = keys != 0, chances.max(1)
     if "masks" in parts:
         true = torch.from_numpy(segment_keys(image.classes, image.instances)).to(device) == keys[:, None, None]
-        masks = 16 * F.avg_pool2d(true.float(), 2) - 7.9
+        masks = 16 * F.avg_pool2d(true[None].float(), 2) - 7.9
         classes, scores = (1 + chances[:, 1:NO_OBJECT].argmax(1)).where(is_matched, NO_OBJECT), torch.ones_like(scores)
     if "classes" in parts:
         true_classes = ((keys[:, None] == targets.keys) * targets.classes).sum(1)
         classes = true_classes.where(is_matched & (classes != NO_OBJECT), classes)
     chances = torch.where(F.one_hot(classes, NO_OBJECT + 1) > 0, scores[:, None], (1 - scores[:, None]) / NO_OBJECT)
     swapped = replace(output, predictions=[replace(last, class_logits=chances.clamp(min=1e-9).log()[None])])
-    found = segment_picture(swapped, 0, image.depth.shape, config, masks=masks)
+    found = segment_pictures(swapped, image.depth.shape, config, masks=masks)[0]
     depth, mask = (
         None if each is None else torch.from_numpy(each).to(device)
         for each in (image.depth if "depth" in parts else None, frame.room_mask)
