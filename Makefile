@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo lab export test check-export lint test-notebooks test-library bench
+.PHONY: setup demo lab export docs test check-export lint test-notebooks test-library bench
 
 setup: .venv/.ready
 
@@ -22,6 +22,11 @@ export: setup
 	$(BIN)/ruff format --quiet nbs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+
+# The course as a site, in _docs/. It needs Quarto on the PATH.
+docs: setup
+	@command -v quarto >/dev/null || { echo "install Quarto first: conda install -c conda-forge quarto"; exit 1; }
+	$(BIN)/nbdev-docs
 
 # The two halves run side by side, so idle threads must sleep and not spin.
 test: check-export lint

@@ -18,9 +18,8 @@ from uni3d.model.image_network import ImageNetwork
 from uni3d.model.network import Uni3D
 from uni3d.model.pixel_decoder import sample_levels
 from uni3d.model.sampling_kernel import TunedSampler
-from uni3d.model.sparse import SparseTensor
+from uni3d.model.sparse import Sites, SparseTensor
 from uni3d.model.unet import Block, DenseUp
-from uni3d.model.sparse import Sites
 from uni3d.model.volume_losses import VolumeLossConfig, VolumeTargets
 from uni3d.model.weights import BUNDLED, load, save_model
 

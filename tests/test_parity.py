@@ -14,7 +14,7 @@ from uni3d.data.front3d import read_frame
 from uni3d.model.backbones import PictureBatch
 from uni3d.model.config import PAPER, PAPER_SINGLE_SCALE
 from uni3d.model.dual_decoder import NO_OBJECT
-from uni3d.model.segmentation import segment_ids
+from uni3d.model.segmentation import Segmentation, segment_ids
 from uni3d.scene.volume_files import FrameName, read_volume
 
 

@@ -25,7 +25,7 @@ _DAHNERT = "github.com/xheon/panoptic-reconstruction"
 SOURCES = {
     "front3d": f"3D-FRONT's frames come from {_DAHNERT}",
     "matterport": f"Matterport3D's frames come from {_DAHNERT}, its depth_gen and room_mask from github.com/chtsy/buol",
-    "generated": "delete the room's folder and run `uni3d generate` again",
+    "generated": "delete the room's folder and run the command that made the set again",
 }
 
 

@@ -24,7 +24,10 @@ class DepthError:
         """Count one picture."""
         check_sizes(prediction, truth)
         known = truth.depth > 0
-        classes, errors = truth.classes[known].astype(int), np.nan_to_num(prediction.depth[known]) - truth.depth[known]
+        classes, errors = (
+            truth.classes[known].astype(int),
+            np.nan_to_num(prediction.depth[known], posinf=0, neginf=0) - truth.depth[known],
+        )
         self.sums += [np.bincount(classes, weights, len(CLASSES)) for weights in (errors.astype(float) ** 2, None)]
         return self
 

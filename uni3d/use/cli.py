@@ -288,6 +288,7 @@ def generate_command(
     views: Annotated[int | None, Option(help="Pictures of each room; 3 by default.")] = None,
     volumes: Annotated[int | None, Option(help="How many of those get their 3D truth; all by default.")] = None,
     lived_in: Annotated[float | None, Option(help="The share of lived-in rooms; 0.4 by default.")] = None,
+    homes: Annotated[bool, Option("--homes", help="Whole homes, more furniture and textures.")] = False,
     split: Annotated[str, Option(help="'train', or 'validation' for other rooms and furniture.")] = "train",
     seed: int = 0,
     benchmark_layout: Annotated[
@@ -305,7 +306,9 @@ def generate_command(
     if furniture and not read_catalogue(furniture):
         raise InputError(f"{furniture}: has no .sh3f library with usable furniture")
     if panoramas:
-        _refuse("panoramas", views=views, volumes=volumes, lived_in=lived_in, benchmark_layout=benchmark_layout)
+        _refuse(
+            "panoramas", views=views, volumes=volumes, lived_in=lived_in, homes=homes, benchmark_layout=benchmark_layout
+        )
         from uni3d.panorama.generate import PanoramaPlan, generate_panoramas
 
         generate_panoramas(out, PanoramaPlan(rooms, split, seed), furniture or DEBIAN_FURNITURE, workers)
@@ -313,7 +316,7 @@ def generate_command(
         return
     views = 3 if views is None else views
     share = (0.0 if benchmark_layout else SetPlan.lived_in) if lived_in is None else lived_in
-    plan = SetPlan(rooms, views, views if volumes is None else volumes, share, split, seed, benchmark_layout)
+    plan = SetPlan(rooms, views, views if volumes is None else volumes, share, split, seed, benchmark_layout, homes)
     print(f"{generate(out, plan, furniture or DEBIAN_FURNITURE, workers)}: {rooms * views} frames")
 
 
