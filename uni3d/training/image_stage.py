@@ -65,11 +65,11 @@ def forget_pose(camera: Camera, chance: float) -> Camera:
 
 
 def jitter(batch: PictureBatch, rng: np.random.Generator) -> PictureBatch:
-    """A batch of one with another brightness, contrast and tint, and a tenth of its token channels dropped."""
+    """A batch of one with another brightness, contrast and tint, and a fifth of its token channels dropped."""
     gain, shift, tint = (torch.from_numpy(rng.standard_normal((size, 1, 1), np.float32)) for size in (1, 1, 3))
     pixels, tokens = torch.addcmul(10 * shift, batch.pixels.float(), (0.15 * gain + 0.03 * tint).exp()), batch.tokens
     if tokens is not None:
-        tokens = tokens * (torch.from_numpy(rng.random(tokens.shape[3]) > 0.1) / 0.9).to(tokens)
+        tokens = tokens * (torch.from_numpy(rng.random(tokens.shape[3]) > 0.2) / 0.8).to(tokens)
     return PictureBatch(pixels, batch.cameras, tokens)
 
 # %% ../../nbs/08_training/04_image_stage.ipynb #85d0a0ca
