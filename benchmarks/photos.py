@@ -10,6 +10,7 @@ from PIL import Image
 import uni3d
 from uni3d.scene.records import CLASSES
 from uni3d.scene.scene import Scene
+from uni3d.use.photo_scores import abs_rel
 
 SETS = {"nyu": (519.0, 1000), "sun": (529.5, 8000)}  # focal length in pixels; depth values per metre
 # NYU's 13 classes that we have too, and which of ours count for each. Pictures and windows are no class of ours.
@@ -33,8 +34,7 @@ def scenes(folder: Path) -> Iterator[tuple[Path, Scene]]:
 def depth_error(path: Path, scene: Scene) -> float:
     """Abs-rel over the true depths from 0.4 to 6 m, with no rescaling."""
     true = np.array(Image.open(path.with_name(path.name.replace("rgb", "depth")))) / SETS[path.parent.name][1]
-    valid = (true > 0.4) & (true < 6)
-    return float(abs(scene.depth[valid] / true[valid] - 1).mean())
+    return abs_rel(scene.depth, true)
 
 
 def class_hits(labels: Path, scene: Scene) -> np.ndarray:

@@ -19,7 +19,7 @@ from .architecture import build_surfaces, draw_layout
 from .catalogue import Stock
 from .furniture import curtain, pick
 from .shapes import Finish, Piece, slab
-from ..geometry.boxes import OrientedBox
+from ..geometry.boxes import OrientedBox, yaw_of
 from ..geometry.camera import upright_pose
 from ..geometry.meshes import Mesh, join
 from ..scene.records import Layout, Room, RoomObject
@@ -215,7 +215,7 @@ class Arranger:
         assert supporter.mesh is not None
         box, slack = supporter.box, (supporter.box.size - piece.box.size).clip(0) / 2
         x, y, _ = box.centre + box.axes @ (self.rng.uniform(-1, 1, 3) * slack)
-        yaw = math.atan2(box.axes[1, 0], box.axes[0, 0]) + self.rng.normal(0, 0.1)
+        yaw = float(yaw_of(box.axes)) + self.rng.normal(0, 0.1)
         heights = top_height(
             supporter.mesh, np.array([(0, 0), (0.04, 0.03), (-0.04, 0.03), (0, -0.05)]) + np.array([x, y])
         )

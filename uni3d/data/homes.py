@@ -6,7 +6,6 @@
 __all__ = ['BUILT_IN', 'MOVED_IN', 'KINDS', 'furnish_home']
 
 # %% ../../nbs/03_data/13_homes.ipynb #f4de5594
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +16,7 @@ from .arrange import GROUPS, PROGRAMMES, Arranger, Member, backed
 from .fixtures import HomeStock
 from .furniture import curtain, pick
 from .houses import house_layout, house_surfaces
+from ..geometry.boxes import yaw_of
 from ..geometry.camera import upright_pose
 from ..scene.records import Room, RoomObject
 
@@ -48,7 +48,7 @@ def _hang_above(arranger: Arranger, stock: HomeStock, role: str, item: RoomObjec
     back = item.box.centre + item.box.axes[:, 1] * item.box.size[1] / 2
     if (gap := plan.distance(shapely.Point(back[:2]))) < 0.13:
         x, y, _ = back + gap * item.box.axes[:, 1]
-        pose = upright_pose(x, y, yaw=math.atan2(item.box.axes[1, 0], item.box.axes[0, 0]))
+        pose = upright_pose(x, y, yaw=float(yaw_of(item.box.axes)))
         if role == "wall cabinet":
             piece = replace(piece, model=f"{piece.model}@{str(item.model).rpartition('@')[2]}")
             piece = replace(piece, mesh=piece.mesh.moved(np.diag([item.box.size[0] / piece.box.size[0], 1, 1, 1])))

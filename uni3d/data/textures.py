@@ -49,7 +49,7 @@ class Swatch:
         """From a picture of any size."""
         small = image.convert("RGB").resize((SIDE, SIDE), reducing_gap=2)
         blurred = [small.reduce(2**level).resize(small.size, Image.Resampling.BILINEAR) for level in range(LEVELS)]
-        linear = (np.stack(blurred) / np.float32(255)) ** 2.2 + 0.003
+        linear = (np.array(blurred) / np.float32(255)) ** 2.2 + 0.003
         return cls(linear.mean((0, 1, 2)), (linear / linear.mean((0, 1, 2))).astype(np.float16))
 
 # %% ../../nbs/03_data/08_textures.ipynb #ce5c3dc0

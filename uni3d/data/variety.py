@@ -163,25 +163,23 @@ _CARCASSES = (
     "vanity",
     "tv stand",
 )
-FAMILIES: dict[str, list[Family]] = (
-    {role: [family] for role, family in HOME_ROLES.items()}
-    | {role: [HOME_ROLES[role], partial(panelled, plain=HOME_ROLES[role])] for role in _CARCASSES}
-    | {
-        "bed": [ROLES["bed"], ROLES["bed"], used_bed],
-        "sofa": [ROLES["sofa"], ROLES["sofa"], plump_sofa],
-        "armchair": [ROLES["armchair"], ROLES["armchair"], partial(plump_sofa, width=(0.85, 1.1))],
-        "chair": [ROLES["chair"]] * 5 + [office_chair],
-        "office chair": [office_chair],
-        "dining table": [ROLES["dining table"]] * 7 + [laid_table],
-        "shelves": [ROLES["shelves"], bookcase],
-        "wall shelf": [partial(bookcase, height=(0.3, 1.0), sides=False)],
-        "prop": [ROLES["prop"], ROLES["prop"], partial(heap, largest=0.3)],
-        "clutter": [heap, cartons],
-        "heap": [heap],
-        "clothes": [hanging_clothes],
-        "board": [partial(wall_picture, width=(0.9, 2.6), height=(0.7, 1.2))],
-    }
-)
+FAMILIES: dict[str, list[Family]] = {
+    **{role: [family] for role, family in HOME_ROLES.items()},
+    **{role: [HOME_ROLES[role], partial(panelled, plain=HOME_ROLES[role])] for role in _CARCASSES},
+    "bed": [ROLES["bed"], ROLES["bed"], used_bed],
+    "sofa": [ROLES["sofa"], ROLES["sofa"], plump_sofa],
+    "armchair": [ROLES["armchair"], ROLES["armchair"], partial(plump_sofa, width=(0.85, 1.1))],
+    "chair": [ROLES["chair"]] * 5 + [office_chair],
+    "office chair": [office_chair],
+    "dining table": [ROLES["dining table"]] * 7 + [laid_table],
+    "shelves": [ROLES["shelves"], bookcase],
+    "wall shelf": [partial(bookcase, height=(0.3, 1.0), sides=False)],
+    "prop": [ROLES["prop"], ROLES["prop"], partial(heap, largest=0.3)],
+    "clutter": [heap, cartons],
+    "heap": [heap],
+    "clothes": [hanging_clothes],
+    "board": [partial(wall_picture, width=(0.9, 2.6), height=(0.7, 1.2))],
+}
 _NAMES = {  # model-labelled
     "bed": "(bunk|hospital) bed|crib",
     "bar stool": "bar (chair|stool)",
@@ -197,10 +195,14 @@ _CLASSES |= dict.fromkeys(("island", "vanity", "oven base"), "cabinet")
 _CLASSES |= dict.fromkeys(("bar stool", "office chair"), "chair")
 
 
+def _from_any(families: list[Family], rng: Generator) -> Piece:
+    return pick(rng, families)(rng)
+
+
 class VariedStock(HomeStock):
     """`HomeStock`, with more families and with clutter. Each design's name starts with its role."""
 
-    roles = {role: lambda rng, own=own: pick(rng, own)(rng) for role, own in FAMILIES.items()}  # noqa: RUF012
+    roles = {role: partial(_from_any, own) for role, own in FAMILIES.items()}  # noqa: RUF012
 
     def role_of(self, entry: Entry) -> str | None:
         """What has no role and is no furniture is a prop if it is small, and clutter if it can stand on the floor."""

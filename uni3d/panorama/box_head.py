@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..geometry.boxes import OrientedBox
+from ..geometry.boxes import OrientedBox, yaw_of
 from ..metrics.layouts import STANDARD_HEIGHT
 from ..model.backbones import floor_contact
 from ..model.dual_decoder import Attention
@@ -38,7 +38,7 @@ class BoxCodes:
         boxes = upright(boxes)
         (x, y, z), yaw = (
             (boxes.centre - (0, 0, STANDARD_HEIGHT)).T,
-            np.arctan2(boxes.axes[:, 1, 0], boxes.axes[:, 0, 0]),
+            yaw_of(boxes.axes),
         )
         quarters, reach = np.rint(yaw / (np.pi / 2)).astype(int), np.hypot(x, y).clip(0.05)
         extents = 2 * np.where(quarters[:, None] % 2, boxes.half[:, [1, 0, 2]], boxes.half).clip(0.01)

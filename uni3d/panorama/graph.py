@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..geometry.boxes import yaw_of
 from ..metrics.layouts import STANDARD_HEIGHT
 from .box_head import BoxCodes
 from .detector import NOTHING
@@ -49,7 +50,7 @@ class Graph:
         """One room's. Its pairs are the rows of an N x (N + W) table, less the diagonal."""
         count, layout = len(seen.classes), seen.fitted.layout
         boxes = Shell.of_layout(layout).walls
-        walls = torch.tensor(np.c_[boxes.centre, boxes.half, np.arctan2(boxes.axes[:, 1, 0], boxes.axes[:, 0, 0])])
+        walls = torch.tensor(np.c_[boxes.centre, boxes.half, yaw_of(boxes.axes)])
         first, second = (~torch.eye(count, count + len(walls), dtype=torch.bool)).nonzero().T
         scores, height = seen.scores[:, None], torch.full((count, 1), layout.height)
         known = torch.cat([F.one_hot(seen.classes, NOTHING) * scores, scores, height, seen.looks], dim=1)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from ..geometry.boxes import OrientedBox
+from ..geometry.boxes import OrientedBox, yaw_of
 from ..geometry.camera import upright_pose
 from .detector import bounding_view
 from .graph import Graph
@@ -94,7 +94,7 @@ def settle(beliefs: Beliefs, turn: float = 0.0) -> Room:
     outward = walls.axes[:, :, 1]
 
     def settled(row: int, item: RoomObject) -> RoomObject:
-        box, yaw = item.box, math.atan2(item.box.axes[1, 0], item.box.axes[0, 0])
+        box, yaw = item.box, float(yaw_of(item.box.axes))
         if abs(twist := (yaw - turn + math.pi / 4) % (math.pi / 2) - math.pi / 4) < SQUARE_ENOUGH:
             box = replace(box, axes=upright_pose(0, 0, yaw=yaw - twist)[:3, :3])
         if (bottom := box.centre[2] - box.size[2] / 2) < 0 or item.supported_by == "floor":

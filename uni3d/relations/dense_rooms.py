@@ -16,7 +16,7 @@ from numpy.random import Generator
 from ..data.arrange import Arranger, furnish
 from ..data.catalogue import Stock
 from ..data.shapes import Finish, Piece, assemble, cushion, slab
-from ..geometry.boxes import OrientedBox
+from ..geometry.boxes import OrientedBox, yaw_of
 from ..geometry.camera import upright_pose
 from ..geometry.rays import Tracer
 from .collisions import Id, Solid, boxes_of
@@ -46,7 +46,7 @@ class Filler:
         return item
 
     def new(self, piece: Piece, pose: np.ndarray, supporter: Id) -> RoomObject | None:
-        number = 1 + max((int(each) for each in self.solids), default=0)
+        number = 1 + max((int(each) for each in self.solids if str(each).isdecimal()), default=0)
         return self.add(RoomObject(number, piece.label, piece.box, piece.mesh, 1.0, supporter, piece.model).moved(pose))
 
     def drop(self, piece: Piece, supporter: RoomObject, start: float, roughness: float = 0.002) -> RoomObject | None:
@@ -56,7 +56,7 @@ class Filler:
         for _ in range(4):
             spot = box.centre + box.axes @ (self.rng.uniform(-0.5, 0.5, 3) * (box.size - piece.box.size).clip(0))
             spot[2] = box.centre[2] + (start - 0.5) * box.size[2] + 0.01
-            yaw = math.atan2(box.axes[1, 0], box.axes[0, 0])
+            yaw = float(yaw_of(box.axes))
             pose = upright_pose(spot[0], spot[1], spot[2], yaw + self.rng.normal(0, 0.1))
             feet = (np.array([(0, 0, 0), (1, 1, 0), (1, -1, 0), (-1, 1, 0), (-1, -1, 0)]) * piece.box.size / 4) @ pose[
                 :3, :3

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..geometry.boxes import yaw_of
 from ..geometry.camera import upright_pose
 from ..geometry.rays import Tracer
 from uni3d.relations.collisions import (
@@ -82,7 +83,7 @@ class _Problem:
             *(np.concatenate([getattr(each, name) for each in (items, walls)]) for name in ("centre", "half", "axes"))
         )
         rows = {item.id: row for row, item in enumerate(room.objects)}
-        yaw = np.arctan2(boxes.axes[:, 1, 0], boxes.axes[:, 0, 0])
+        yaw = yaw_of(boxes.axes)
         carried = [(rows[item.id], rows[item.supported_by]) for item in room.objects if item.supported_by in rows]
         hangs = np.array([item.supported_by == "wall" for item in room.objects], bool)
         wall = wall_costs(items, walls)[1]

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..basics.files import InputError
-from ..geometry.boxes import OrientedBox
+from ..geometry.boxes import OrientedBox, yaw_of
 from .collisions import boxes_of, mesh_collisions
 from .heuristic import attachments
 from .separation import Boxes, overlaps, upright
@@ -38,7 +38,7 @@ def yaw_axes(yaw: Tensor) -> Tensor:
 def as_seen(boxes: Boxes, eye: np.ndarray) -> np.ndarray:
     """(N, 7) for upright boxes: pixels right and down from the panorama's middle, distance, θ and size."""
     x, y, z = (boxes.centre - eye).T
-    heading, yaw = np.arctan2(y, x), np.arctan2(boxes.axes[:, 1, 0], boxes.axes[:, 0, 0])
+    heading, yaw = np.arctan2(y, x), yaw_of(boxes.axes)
     pixels = np.stack([-heading, np.arctan2(-z, np.hypot(x, y))], axis=1) * PIXELS_PER_RADIAN
     return np.c_[pixels, np.sqrt(x * x + y * y + z * z), heading - yaw + math.pi / 2, 2 * boxes.half]
 

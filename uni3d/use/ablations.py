@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from ..basics.files import reading, writing
+from ..basics.plots import markdown_table
 from ..basics.settings import read_settings
 from ..data.folders import find_frames
 from ..model.weights import load
@@ -114,15 +115,18 @@ def ablation_table(results: list[dict[str, Any]], ablations: dict[str, Ablation]
     """Markdown: each score's mean and standard deviation over the seeds, and the change from the first row."""
     runs = {name: [entry["scores"] for entry in results if entry["name"] == name] for name in ablations}
     runs = {name: scores for name, scores in runs.items() if scores}
-    first, columns = next(iter(runs)), list(next(iter(runs.values()))[0])
-    reference, papers = np.mean([each[columns[0]] for each in runs[first]]), ablations[first].paper
-    rows = [["Variant", "Seeds", *(f"Ours: {column}" for column in columns), f"Ours: change in {columns[0]}"]]
-    rows[0] += ["Paper: PRQ", "Paper: change"] * bool(papers)
-    rows.append(["---"] * len(rows[0]))
+    first, score = next(iter(runs)), next(iter(next(iter(runs.values()))[0]))
+    reference, papers, table = np.mean([each[score] for each in runs[first]]), ablations[first].paper, {}
     for name, scores in runs.items():
-        values, paper = np.array([[each[column] for column in columns] for each in scores]), ablations[name].paper
-        spread = values.std(0, ddof=1) if len(values) > 1 else np.full(len(columns), np.nan)
-        cells = [f"{mean:.2f} ± {deviation:.2f}" for mean, deviation in zip(values.mean(0), spread, strict=True)]
-        rows.append([name, str(len(values)), *cells, f"{values[:, 0].mean() - reference:+.2f}"])
-        rows[-1] += ([f"{paper:.2f}", f"{paper - papers:+.2f}"] if paper else ["", ""]) if papers else []
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        row: dict[str, object] = {"Seeds": len(scores)}
+        for column in scores[0]:
+            values = np.array([each[column] for each in scores])
+            row[f"Ours: {column}"] = f"{values.mean():.2f}" + (
+                f" ± {values.std(ddof=1):.2f}" if len(values) > 1 else ""
+            )
+        row[f"Ours: change in {score}"] = f"{np.mean([each[score] for each in scores]) - reference:+.2f}"
+        if papers:
+            paper = ablations[name].paper
+            row |= {"Paper: PRQ": paper or "", "Paper: change": f"{paper - papers:+.2f}" if paper else ""}
+        table[name] = row
+    return markdown_table(table)

@@ -28,6 +28,7 @@ from ..model.dinov2 import dinov2_tokens
 from ..model.network import Reconstruction, Uni3D
 from ..model.unet import FARTHEST
 from ..model.weights import ASSETS, load
+from ..relations.dense_rooms import boxes_only
 from ..relations.support import contact_support
 from ..scene.records import CLASSES, FLOOR, WALL, PanopticImage, Picture, Room, RoomObject
 from ..scene.scene import Scene, enlarge_depth
@@ -88,7 +89,7 @@ def build_room(result: Reconstruction) -> Room:
         elif len(mesh.faces) and segment.class_index >= WALL:
             surfaces[label] = mesh
     room = Room(objects, surfaces, viewpoint=pose[:3, 3])
-    found = contact_support(replace(room, objects=[replace(item, mesh=None) for item in objects]))  # meshes are a skin
+    found = contact_support(boxes_only(room))  # meshes are a skin
     return replace(room, objects=[replace(item, supported_by=found[item.id]) for item in objects])
 
 # %% ../../nbs/09_use/02_reconstruct.ipynb #fddd4c63
