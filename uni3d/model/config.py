@@ -30,6 +30,7 @@ class ImageConfig:
     keep_score: float = 0.8  # a query below it is dropped
     keep_overlap: float = 0.8  # and so is one that wins less than this share of its mask
     dense_heads: bool = False  # ours: per-pixel classes, a depth prior, and the room behind the furniture
+    unclaimed_things: bool = False  # ours, with dense heads: a thing that no query found keeps its own depth
     camera_head: bool = False  # ours, with DINOv2: guesses the tilt, the height and the focal length
     trunk_convolutions: bool = False  # ours, with DINOv2: a convolution beside each transformer layer
 
@@ -100,6 +101,7 @@ SMALL = ModelConfig(
         keep_score=0.5,
         keep_overlap=0.5,
         dense_heads=True,
+        unclaimed_things=True,
         camera_head=True,
         trunk_convolutions=True,
     ),

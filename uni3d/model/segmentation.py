@@ -38,7 +38,7 @@ class Segmentation:
     scores: Tensor  # (K,)
     mask_logits: Tensor  # (K, h, w)
     owner: Tensor  # each pixel's place among the K, or K for none
-    depth: Tensor  # metres; 0 where there is no owner
+    depth: Tensor  # metres; 0 where there is no owner, unless an unclaimed thing is there
     layout_depth: Tensor | None = None  # of the empty room, with dense heads
     layout_classes: Tensor | None = None
     camera_code: Tensor | None = None  # (4,) the guess of a camera head
@@ -135,4 +135,11 @@ def segment_pictures(
     if output.dense is None:
         return found
     layout_classes = enlarge(output.dense.layout_logits).max(1).indices + WALL
-    return replace(found, layout_depth=enlarge(output.dense.log_depths)[:, 1].exp(), layout_classes=layout_classes)
+    thing_depth, layout_depth = enlarge(output.dense.log_depths).exp().unbind(1)
+    if config.unclaimed_things:
+        is_thing = enlarge(output.dense.class_logits.softmax(1)[:, :WALL].sum(1, keepdim=True))[:, 0] > 0.5
+        unclaimed = is_thing & ((found.per_pixel(classes) >= WALL) | (owner == kept.shape[1]))
+        found = replace(
+            found, owner=owner.masked_fill(unclaimed, kept.shape[1]), depth=thing_depth.where(unclaimed, depth)
+        )
+    return replace(found, layout_depth=layout_depth, layout_classes=layout_classes)

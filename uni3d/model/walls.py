@@ -70,8 +70,8 @@ def _foot_errors(
     return np.where(has_foot, error, nearby @ error / (nearby.sum(1) + 0.5)), has_foot
 
 
-def straighten_walls(found: Segmentation, camera: Camera) -> Segmentation:
-    """Replace the predicted walls by upright planes, which stand where they are seen to meet the floor."""
+def straighten_walls(found: Segmentation, camera: Camera, by_feet: bool = True) -> Segmentation:
+    """Replace the predicted walls by upright planes, which `by_feet` stand where they are seen to meet the floor."""
     if found.layout_depth is None or found.layout_classes is None:
         return found
     camera, seen = camera.resized(*found.depth.shape[::-1]), found.per_pixel(found.classes) == WALL
@@ -83,7 +83,7 @@ def straighten_walls(found: Segmentation, camera: Camera) -> Segmentation:
     bins = np.digitize(side, edges).clip(1, BINS) - 1
     weights = torch.where(seen, 1.0, 0.3 * (found.layout_classes == WALL)).cpu().numpy() * BINS / side.size
     predicted, support = _bin_means(bins, -np.log(found.layout_depth.cpu().numpy() * rays[..., 0]), weights)
-    error, has_foot = _foot_errors(found, camera, rays, bins, predicted)
+    error, has_foot = _foot_errors(found, camera, rays, bins, predicted) if by_feet else np.zeros((2, BINS))
     nearness = np.exp(predicted + error)
     lines = fit_lines((edges[1:] + edges[:-1]) / 2, nearness, (support + has_foot + 1e-6) / nearness**2, CORNER_COST)
     depth = torch.from_numpy(1 / ((lines[bins, 0] * side + lines[bins, 1]).clip(0.05) * rays[..., 0])).to(found.depth)

@@ -47,7 +47,7 @@ def training_frames(recipe: Recipe, data: str | Path | None = None) -> tuple[lis
     return frames, held_out[:: max(1, -(-len(held_out) // recipe.validation_frames))]
 
 # %% ../../nbs/08_training/07_train.ipynb #993e542a
-ADDABLE = ("camera_head", "trunk_convolutions")  # parts that a trained model can be given
+ADDABLE = ("unclaimed_things", "camera_head", "trunk_convolutions")  # parts that a trained model can be given
 
 
 def starting_model(recipe: Recipe, start: Uni3D | None) -> Uni3D:
