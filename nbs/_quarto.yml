@@ -5,6 +5,10 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-summary: Solution
+    tbl-colwidths: false
+    grid:
+      body-width: 1150px
 
 website:
   navbar:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PictureLike', 'SMALLEST_SIDE', 'MOST_PIXELS', 'LONGEST_ASPECT', 'PLAUSIBLE_FOV', 'ASSUMED_FOV', 'PLAUSIBLE_HEIGHT',
-           'FORMATS', 'open_image', 'check_pixels', 'read_image', 'camera_from_exif', 'read_intrinsics',
-           'camera_from_matrix', 'check_height', 'read_picture', 'read_depth']
+           'FORMATS', 'open_image', 'check_pixels', 'read_image', 'typical_camera', 'camera_from_exif',
+           'read_intrinsics', 'camera_from_matrix', 'check_height', 'read_picture', 'read_depth']
 
 # %% ../../nbs/03_data/00_photos.ipynb #41b2fe6e
 import math
@@ -115,6 +115,12 @@ def _exif_focals(image: Image.Image) -> Iterator[tuple[float, float]]:
         yield true, true * density / unit * max(image.size) / full
 
 
+def typical_camera(width: int, height: int) -> Camera:
+    """With `ASSUMED_FOV` along the longer side."""
+    focal = max(width, height) / 2 / math.tan(math.radians(ASSUMED_FOV) / 2)
+    return replace(Camera.from_focal(width, height, focal), source="assumed")
+
+
 def camera_from_exif(image: Image.Image) -> tuple[Camera, list[str]]:
     """The camera that the file describes or, failing that, a typical one, with a note for the user."""
     reason = "the picture has no focal length"
@@ -122,8 +128,8 @@ def camera_from_exif(image: Image.Image) -> tuple[Camera, list[str]]:
         if _is_plausible(camera := Camera.from_focal(*image.size, pixels)):
             return replace(camera, source="exif"), []
         reason = f"the EXIF focal length of {millimetres:g} mm is not plausible for a room"
-    camera = Camera.from_focal(*image.size, max(image.size) / 2 / math.tan(math.radians(ASSUMED_FOV) / 2))
-    return replace(camera, source="assumed"), [f"{reason}; assumed a field of view of {camera.fov:.0f}°"]
+    camera = typical_camera(*image.size)
+    return camera, [f"{reason}; assumed a field of view of {camera.fov:.0f}°"]
 
 # %% ../../nbs/03_data/00_photos.ipynb #64d6414e
 def _read_array(path: Path) -> np.ndarray:

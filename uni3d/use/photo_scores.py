@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..data.folders import FrameFile
+from ..data.photos import typical_camera
 from ..geometry.camera import FRONT3D_CAMERA, Camera
 from ..geometry.grid import FAR, NEAR
 from ..model.backbones import PictureBatch
@@ -19,6 +20,7 @@ from ..model.grounding import ground
 from ..model.network import Uni3D
 from ..model.segmentation import Segmentation
 from ..scene.records import Frame
+from .reconstruct import first_look
 
 # %% ../../nbs/09_use/04_photo_scores.ipynb #3ba947b4
 Grounding = Callable[[Segmentation, Camera], tuple[Segmentation, Camera]]
@@ -30,27 +32,37 @@ def abs_rel(depth: np.ndarray, true: np.ndarray) -> float:
     return float(abs(depth[valid] / true[valid] - 1).mean())
 
 
-def photo_errors(found: Segmentation, frame: Frame, grounding: Grounding = ground) -> dict[str, float]:
-    """Of a 2D prediction at half size that was made with no pose."""
+def photo_errors(found: Segmentation, posed: Camera, frame: Frame) -> dict[str, float]:
+    """Of a 2D prediction at half size, and of its camera."""
     true, image = frame.picture.camera, frame.image
-    found, posed = grounding(found, replace(true, tilt=None, above_floor=None))
-    assert true.tilt
-    assert true.above_floor
-    pitch, roll = np.degrees(abs(np.subtract(posed.tilt or (0, 0), true.tilt)))
+    pitch, roll = np.degrees(abs(np.subtract(posed.tilt or (0, 0), true.tilt or (0, 0))))
     return {
         "abs-rel %": 100 * abs_rel(found.depth.cpu().numpy(), image.depth[1::2, 1::2]),
         "pitch °": pitch,
         "roll °": roll,
-        "height %": 100 * abs((posed.above_floor or 0) / true.above_floor - 1),
+        "height %": 100 * abs((posed.above_floor or 0) / (true.above_floor or np.nan) - 1),
+        "focal %": 100 * abs(posed.fx / true.fx - 1),
         "right class %": 100 * (found.per_pixel(found.classes).cpu().numpy() == image.classes[1::2, 1::2]).mean(),
     }
 
 
-def photo_scores(model: Uni3D, files: Iterable[FrameFile], grounding: Grounding = ground) -> dict[str, float]:
+def photo_scores(
+    model: Uni3D,
+    files: Iterable[FrameFile],
+    grounding: Grounding = ground,
+    lens: str = "true",  # or "guessed" by the camera head, or "typical"
+) -> dict[str, float]:
     """The means over those generated frames that have a hand-held camera."""
     rows = []
     for frame in (file.read(with_volume=False) for file in files):
-        if frame.picture.camera != FRONT3D_CAMERA:
-            told = replace(frame.picture, camera=replace(frame.picture.camera, tilt=None, above_floor=None))
-            rows.append(photo_errors(model.see(PictureBatch.of([told], model.device))[1][0], frame, grounding))
+        if (true := frame.picture.camera) == FRONT3D_CAMERA:
+            continue
+        camera = replace(true, tilt=None, above_floor=None)
+        if lens != "true":
+            camera = replace(
+                typical_camera(true.width, true.height), source="assumed" if lens == "guessed" else "given"
+            )
+        told, tokens = first_look(model, replace(frame.picture, camera=camera))
+        found = model.see(replace(PictureBatch.of([told], model.device), tokens=tokens))[1][0]
+        rows.append(photo_errors(*grounding(found, told.camera), frame))
     return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]}
