@@ -14,7 +14,7 @@ from uni3d.data.front3d import read_frame
 from uni3d.model.backbones import PictureBatch
 from uni3d.model.config import PAPER, PAPER_SINGLE_SCALE
 from uni3d.model.dual_decoder import NO_OBJECT
-from uni3d.model.segmentation import Segmentation, segment_ids
+from uni3d.model.segmentation import segment_ids
 from uni3d.scene.volume_files import FrameName, read_volume
 
 
@@ -78,13 +78,15 @@ def stored_segmentation(case):
     kept = ((classes != NO_OBJECT) & (scores > 0.8)).nonzero()[:, 0]
     depth = torch.from_numpy(case.stored["depth2d"])
     found = replace(case.found, queries=kept, classes=classes[kept], scores=scores[kept], depth=depth)
-    return SimpleNamespace(**vars(found), class_map=lambda: torch.from_numpy(case.stored["class_map"]))
+    class_map = torch.from_numpy(case.stored["class_map"])[None]
+    return found, SimpleNamespace(depth=depth[None], layout_depth=None, class_map=lambda: class_map)
 
 
 @torch.no_grad()
 def test_3d_network(case):
-    network, stored, found, cameras = case.model.volume, case.stored, stored_segmentation(case), [case.picture.camera]
-    lifted = network.backprojection(case.output.features, Segmentation.stack([found]), cameras)
+    network, stored, cameras = case.model.volume, case.stored, [case.picture.camera]
+    found, as_batch = stored_segmentation(case)
+    lifted = network.backprojection(case.output.features, as_batch, cameras)
     joined = lifted.inputs[0].map(lambda _: torch.cat([each.features for each in lifted.inputs], dim=1))
     assert sparse_error(joined, stored, "lift256", 256) < 1e-4
     for side, level in zip((128, 64, 32), lifted.levels, strict=False):

@@ -52,7 +52,7 @@ SMALL_RECIPE = Recipe(
         SetPlan(rooms=120, lived_in=0.5, split="validation", homes=True),
     ),
     Schedule(steps=5600, batch=16, rate=2e-3, weight_decay=0.1, warm_up=100, cool_down=0.6, report_every=200),
-    Schedule(steps=2100, batch=2, rate=3e-3, weight_decay=0.01, warm_up=20, cool_down=0.6, validate_every=700),
+    Schedule(steps=1200, batch=2, rate=3e-3, weight_decay=0.01, warm_up=20, cool_down=0.6, validate_every=600),
     ImageLossConfig(points=None, depth=5.0, smallest_thing=100, nearest_depth=False, dense_depth=40.0),
     VolumeLossConfig(occupied_below=(3.0, 4.0, 7.0), distance=15.0, distance_quantile=0.35, surface_segments=True),
     guided=0.125,
