@@ -2043,6 +2043,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'uni3d.use.reconstruct._image_result': ( '09_use/reconstruct.html#_image_result',
                                                                                 'uni3d/use/reconstruct.py'),
                                        'uni3d.use.reconstruct._predict': ('09_use/reconstruct.html#_predict', 'uni3d/use/reconstruct.py'),
+                                       'uni3d.use.reconstruct._trimmed': ('09_use/reconstruct.html#_trimmed', 'uni3d/use/reconstruct.py'),
                                        'uni3d.use.reconstruct.build_room': ( '09_use/reconstruct.html#build_room',
                                                                              'uni3d/use/reconstruct.py'),
                                        'uni3d.use.reconstruct.first_look': ( '09_use/reconstruct.html#first_look',

@@ -18,7 +18,7 @@ from ..basics.files import InputError
 from ..basics.results import origin_of
 from ..basics.settings import choose_device
 from ..data.photos import PictureLike, read_depth, read_picture
-from ..geometry.boxes import fit_upright_box
+from ..geometry.boxes import OrientedBox, fit_upright_box
 from ..geometry.camera import Camera, transform
 from ..geometry.grid import FAR, NEAR, VOXEL, frustum_mask, to_metres
 from ..geometry.meshes import SKIN, labelled_surface
@@ -67,6 +67,13 @@ def without_specks(coords: np.ndarray) -> np.ndarray:
     return ((coords >= body.min(0) - 2) & (coords <= body.max(0) + 2)).all(1)
 
 # %% ../../nbs/09_use/02_reconstruct.ipynb #f7f7923b
+def _trimmed(box: OrientedBox, skin: np.ndarray) -> OrientedBox:
+    """Cut back to a mesh's (N, 3) vertices: a book's label may run on inside the table, where there is no skin."""
+    local = ((skin - box.centre) @ box.axes).clip(-box.size / 2, box.size / 2)
+    middle = (local.min(0) + local.max(0)) / 2
+    return OrientedBox(box.centre + box.axes @ middle, np.ptp(local, axis=0).clip(VOXEL), box.axes)
+
+
 def build_room(result: Reconstruction) -> Room:
     """Meshes, boxes and supporters in the room frame, from the labelled voxels."""
     volume, pose = result.volume, result.camera.to_room
@@ -85,7 +92,7 @@ def build_room(result: Reconstruction) -> Room:
         if box := boxes.get(segment.id):  # less any unlabelled patch far away, to which it was merely the nearest
             mesh = mesh.select(box.contains(mesh.vertices, 1.5 * VOXEL)[mesh.faces].all(1))
         if len(mesh.faces) and box:
-            objects.append(RoomObject(segment.id, label, box, mesh, segment.score))
+            objects.append(RoomObject(segment.id, label, _trimmed(box, mesh.vertices), mesh, segment.score))
         elif len(mesh.faces) and segment.class_index >= WALL:
             surfaces[label] = mesh
     room = Room(objects, surfaces, viewpoint=pose[:3, 3])
