@@ -10,6 +10,7 @@ from uni3d.geometry.camera import Camera
 from uni3d.geometry.equirect import perspective_crop
 from uni3d.model.dinov2 import dinov2_tokens
 from uni3d.use.likeness import not_a_room
+from uni3d.use.photo_scores import abs_rel
 
 
 def test_prq_on_real_front3d_frames(outside, model):
@@ -24,9 +25,8 @@ def test_depth_on_real_photos_beats_a_constant(outside, model):
     errors, constant_errors = [], []
     for path in sorted(outside("real/photos/sun").glob("rgb_*.png"))[:5]:
         true = np.array(Image.open(path.with_name(path.name.replace("rgb", "depth")))) / 8000
-        valid, predicted = (true > 0.4) & (true < 6), uni3d.reconstruct(path, model, focal=529.5).depth
-        errors.append(abs(predicted[valid] / true[valid] - 1).mean())
-        constant_errors.append(abs(2.5 / true[valid] - 1).mean())
+        errors.append(abs_rel(uni3d.reconstruct(path, model, focal=529.5).depth, true))
+        constant_errors.append(abs_rel(np.full_like(true, 2.5), true))
     assert np.mean(errors) < 0.7 * np.mean(constant_errors)
 
 

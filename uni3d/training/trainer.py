@@ -169,9 +169,11 @@ class Trainer:
 
     def examples(self, step: int, read: Callable[..., Iterator[Named]] = map) -> Iterator[Named]:
         """This process's share of a step."""
-        task, batch = self.task, batch_at(step, self.schedule.batch, len(self.task.names), self.seed)
+        task, size = self.task, self.schedule.batch
         if self.shape_of:
-            batch = batch_by_shape(step, self.schedule.batch, self.shapes, self.seed)
+            batch = batch_by_shape(step, size, self.shapes, self.seed)
+        else:
+            batch = batch_at(step, size, len(task.names), self.seed)
 
         def prepare(place: int) -> Named:
             return task.names[batch[place]], task.example(
