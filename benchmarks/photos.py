@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 import uni3d
+from uni3d.geometry.grid import FAR, NEAR
 from uni3d.scene.records import CLASSES
 from uni3d.scene.scene import Scene
 from uni3d.use.photo_scores import abs_rel
@@ -31,10 +32,12 @@ def scenes(folder: Path) -> Iterator[tuple[Path, Scene]]:
         yield path, uni3d.reconstruct(path, focal=SETS[folder.name][0])
 
 
-def depth_error(path: Path, scene: Scene) -> float:
-    """Abs-rel over the true depths from 0.4 to 6 m, with no rescaling."""
+def depth_errors(path: Path, scene: Scene) -> tuple[float, float, float, float]:
+    """Abs-rel; the median ratio to the truth, and abs-rel without it; the error of a guessed focal length."""
     true = np.array(Image.open(path.with_name(path.name.replace("rgb", "depth")))) / SETS[path.parent.name][1]
-    return abs_rel(scene.depth, true)
+    valid = (true > NEAR) & (true < FAR)
+    scale, lens = np.median(scene.depth[valid] / true[valid]), uni3d.reconstruct(path).camera.fx / scene.camera.fx
+    return abs_rel(scene.depth, true), scale, abs_rel(scene.depth / scale, true), abs(lens - 1)
 
 
 def class_hits(labels: Path, scene: Scene) -> np.ndarray:
@@ -57,12 +60,14 @@ def main() -> None:
     for name in SETS:
         errors, beds, alarms, hits = [], 0, 0, []
         for path, scene in scenes(parser.parse_args().folder / name):
-            errors.append(depth_error(path, scene))
+            errors.append(depth_errors(path, scene))
             beds += [item.label for item in scene.room.objects].count("bed") == 1
             alarms += any("unreliable" in warning for warning in scene.warnings)
             if (labels := path.with_name(path.name.replace("rgb", "label13"))).exists():
                 hits.append(class_hits(labels, scene))
-        print(f"{name}: {len(errors)} photos, abs-rel {np.mean(errors):.3f}, one bed in {beds}, unreliable {alarms}")
+        error, scale, rescaled, lens = np.mean(errors, axis=0)
+        print(f"{name}: {len(errors)} photos, abs-rel {error:.3f}, one bed in {beds}, unreliable {alarms}")
+        print(f"{name}: scale {scale:.3f}, abs-rel without it {rescaled:.3f}; a guessed focal length is off {lens:.1%}")
         if hits:
             right, pixels = np.sum(hits, axis=0).T
             each = {
