@@ -33,6 +33,7 @@ class ImageConfig:
     unclaimed_things: bool = False  # ours, with dense heads: a thing that no query found keeps its own depth
     camera_head: bool = False  # ours, with DINOv2: guesses the tilt, the height and the focal length
     trunk_convolutions: bool = False  # ours, with DINOv2: a convolution beside each transformer layer
+    adapter_rank: int = 0  # ours, with DINOv2: of the learned changes to its matrices; 0 leaves it as published
 
 
 @dataclass(frozen=True)

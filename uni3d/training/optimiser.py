@@ -47,14 +47,14 @@ class Schedule:
 
 # %% ../../nbs/08_training/00_optimiser.ipynb #247ee1d2
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Push every singular value towards 1, by five steps of a Newton-Schulz iteration."""
-    if len(matrix) > matrix.shape[1]:
+    """Push every singular value of (..., m, n) towards 1, by five steps of a Newton-Schulz iteration."""
+    if matrix.shape[-2] > matrix.shape[-1]:
         return orthogonalise(matrix.mT).mT
-    x = matrix / (matrix.norm() + 1e-12)
+    x = (matrix / (matrix.norm(dim=(-2, -1), keepdim=True) + 1e-12)).reshape(-1, *matrix.shape[-2:])
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.view_as(matrix)
 
 # %% ../../nbs/08_training/00_optimiser.ipynb #e2323e7e
 def as_matrix(weight: Tensor) -> Tensor:
@@ -71,16 +71,27 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         for group in self.param_groups:
+            by_shape: dict[torch.Size, list[Tensor]] = {}  # on a GPU a call costs more than a small matrix does
             for weight in (weight for weight in group["params"] if weight.grad is not None):
-                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-                velocity.lerp_(weight.grad, 1 - group["momentum"])
-                update = orthogonalise(as_matrix(weight.grad.lerp(velocity, group["momentum"])))
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * 0.2 * max(update.shape) ** 0.5)
+                by_shape.setdefault(weight.shape, []).append(weight)
+            for weights in by_shape.values():
+                pushes = torch.stack([self._push(weight, group["momentum"]) for weight in weights])
+                updates = orthogonalise(pushes) * (group["lr"] * 0.2 * max(pushes.shape[1:]) ** 0.5)
+                for weight, update in zip(weights, updates, strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(weight.shape))
+
+    def _push(self, weight: Any, momentum: float) -> Tensor:
+        """Nesterov's momentum, as a matrix."""
+        state = self.state[weight]
+        if not state:
+            state["velocity"] = torch.zeros_like(weight)
+        return as_matrix(weight.grad.lerp(state["velocity"].lerp_(weight.grad, 1 - momentum), momentum))
 
 # %% ../../nbs/08_training/00_optimiser.ipynb #03231827
 def _kind(name: str, weight: Tensor, owner: nn.Module, muon: bool) -> str:
     """Who updates a weight: Muon if "hidden"; AdamW with weight decay if "decayed", and without if "plain"."""
+    if ".adapters." in name:
+        return "plain"
     if "Norm" in type(owner).__name__ or name.endswith(("query_feat", "_embed")) or (muon and weight.ndim < 2):
         return "plain"
     is_head = not muon or min(as_matrix(weight).shape) < 8 or ".head." in f".{name}" or "class_embed" in name

@@ -138,7 +138,7 @@ def first_look(model: Uni3D, photo: Picture) -> tuple[Picture, torch.Tensor | No
     if not isinstance(backbone := model.image.backbone, DinoBackbone):
         return photo, None
     small, _ = network_picture(photo, model.config.image)
-    tokens = dinov2_tokens(PictureBatch.of([small], model.device).pixels)
+    tokens = backbone.tokens(PictureBatch.of([small], model.device).pixels)
     if photo.camera.source == "assumed" and backbone.camera:
         photo = replace(photo, camera=with_lens(photo.camera, backbone.camera(tokens)[0].code[0], small.camera))
     return photo, tokens
@@ -158,6 +158,8 @@ def _predict(
     lost = 1 - through_lens(real, picture.camera, photo.camera.resized(200, 200)).mean()
     if lost > 0.05:
         notes.append(f"this model sees {picture.camera.fov:.0f}° across, so {lost:.0%} of the picture is left out")
+    if model.config.image.adapter_rank:  # adapters have seen only rooms, so the published network is the judge
+        tokens = dinov2_tokens(PictureBatch.of([picture], model.device).pixels)
     return result, not_a_room(picture.pixels[real][None], tokens) + notes
 
 
