@@ -324,7 +324,9 @@ def generate_command(
 def train_command(
     preset: Annotated[
         str | None,
-        Option(help="small, toy, paper, paper-single-scale, paper-matterport, panorama or panorama-toy."),
+        Option(
+            help="small, small-gpu, quick, toy, paper, paper-single-scale, paper-matterport, panorama or panorama-toy."
+        ),
     ] = None,
     data: Annotated[Path | None, Option(metavar="DIR", help="The frames; the recipe's own otherwise.")] = None,
     out: Annotated[
