@@ -103,7 +103,8 @@ def make_optimisers(network: nn.Module, schedule: Schedule) -> list[torch.optim.
     groups: dict[tuple[str, float], list[nn.Parameter]] = {}
     for name, weight in network.named_parameters():
         kind = _kind(name, weight, network.get_submodule(name.rpartition(".")[0]), schedule.muon)
-        groups.setdefault((kind, schedule.backbone_rate if name.startswith("backbone.") else 1.0), []).append(weight)
+        share = (schedule.backbone_rate if name.startswith("backbone.") else 1.0) * (2 if ".adapters." in name else 1)
+        groups.setdefault((kind, share), []).append(weight)
 
     def of(*kinds: str) -> list[dict[str, Any]]:
         return [
