@@ -109,7 +109,7 @@ def test_image_losses_stay_finite_without_depth_or_segments(frame, points, blank
 
 
 def with_occupancy(model, bias, budget):
-    changed = Uni3D(SMALL.changed(voxel_budget=budget)).eval()
+    changed = Uni3D(model.config.changed(voxel_budget=budget)).eval()
     changed.load_state_dict(model.state_dict())
     for head in changed.volume.unet.occupancy:
         torch.nn.init.constant_(list(head.modules())[-1].bias, bias)
@@ -130,7 +130,7 @@ def test_pruning_everything_gives_an_empty_scene(model, frame, tmp_path):
 
 def test_weights_survive_a_round_trip(model, tmp_path):
     again = load(save_model(model, tmp_path / "copy.safetensors"), "cpu")
-    assert again.config == model.config == SMALL
+    assert again.config == model.config == SMALL.changed(adapter_rank=32)
     torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
     assert BUNDLED["small"].stat().st_size < 25e6
 

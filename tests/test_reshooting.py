@@ -14,7 +14,7 @@ from uni3d.model.network import Uni3D
 from uni3d.scene.records import FLOOR
 from uni3d.training.image_stage import ImageStage, TokenCache
 from uni3d.training.optimiser import Schedule
-from uni3d.training.recipes import GPU_RECIPE, SMALL_RECIPE
+from uni3d.training.recipes import ADAPTED_RECIPE, SMALL_RECIPE
 from uni3d.training.reshoot import FILM, aimed, draw_shot, refilm, reshoot
 from uni3d.training.reshot_stage import ReshotStage
 from uni3d.training.train import starting_model
@@ -71,11 +71,11 @@ def test_unchanged_frames_cost_the_same_in_both_stages(files, model, tmp_path):
 
 
 def test_new_adapters_change_nothing_and_then_all_learn(files, device, tmp_path):
-    network = Uni3D(GPU_RECIPE.model).image.to(device)
+    network = Uni3D(ADAPTED_RECIPE.model).image.to(device)
     pixels = torch.rand(1, 3, 64, 64, device=device) * 255
     published = dinov2_tokens(pixels)
     torch.testing.assert_close(network.backbone.tokens(pixels), published)
-    stage = ReshotStage(network, files, [], GPU_RECIPE.image_loss)
+    stage = ReshotStage(network, files, [], ADAPTED_RECIPE.image_loss)
     precision = "bf16" if device == "cuda" else "no"
     trainer = Trainer(stage, Schedule(100, 2, 2e-3, warm_up=1), tmp_path / "unused.pt", hardware=Hardware(precision))
     examples = list(trainer.examples(0))
@@ -87,6 +87,6 @@ def test_new_adapters_change_nothing_and_then_all_learn(files, device, tmp_path)
 
 
 def test_a_start_keeps_its_adapters_or_gains_them():
-    adapted = starting_model(GPU_RECIPE, Uni3D(SMALL))
-    assert adapted.config == GPU_RECIPE.model
+    adapted = starting_model(ADAPTED_RECIPE, Uni3D(SMALL))
+    assert adapted.config == ADAPTED_RECIPE.model
     torch.testing.assert_close(starting_model(SMALL_RECIPE, adapted).state_dict(), adapted.state_dict())

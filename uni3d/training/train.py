@@ -54,7 +54,8 @@ ADDABLE = ("unclaimed_things", "camera_head", "trunk_convolutions", "adapter_ran
 def starting_model(recipe: Recipe, start: Uni3D | None) -> Uni3D:
     """On the CPU, and the same in every process."""
     if start is None and recipe.fine_tunes:
-        raise InputError(f"the recipe {recipe.name!r} fine-tunes: give a single-scale 3D-FRONT model to start from")
+        kind = "small" if recipe.model.image.backbone == "dinov2" else "single-scale 3D-FRONT"
+        raise InputError(f"the recipe {recipe.name!r} fine-tunes: give a {kind} model to start from")
     torch.manual_seed(recipe.seed)
     config = recipe.model
     if start is not None and not config.image.adapter_rank:  # the rest of its network needs them

@@ -325,7 +325,7 @@ def train_command(
     preset: Annotated[
         str | None,
         Option(
-            help="small, small-gpu, quick, toy, paper, paper-single-scale, paper-matterport, panorama or panorama-toy."
+            help="small, adapted, quick, toy, paper, paper-single-scale, paper-matterport, panorama or panorama-toy."
         ),
     ] = None,
     data: Annotated[Path | None, Option(metavar="DIR", help="The frames; the recipe's own otherwise.")] = None,
