@@ -17,7 +17,7 @@ def test_prq_on_real_front3d_frames(outside, model):
     scores = uni3d.evaluate(outside("real/front3d"), model)
     whole, lifted = scores.prq, scores.lifted
     assert whole.frames == 13
-    assert whole.mean().prq >= 20
+    assert whole.mean().prq >= 35
     assert whole.mean().prq > lifted.mean().prq
 
 
