@@ -17,7 +17,7 @@ from ..basics.processes import share
 from ..data.folders import FrameFile
 from ..geometry.camera import Camera
 from ..model.backbones import PictureBatch
-from ..model.image_losses import ImageLossConfig, batch_targets, truth_maps
+from ..model.image_losses import ImageLossConfig, batch_targets, true_segments, truth_maps
 from ..model.image_network import ImageNetwork
 from .image_stage import batch_losses, forget_pose
 from .reshoot import FILM, Shot, aimed, draw_shot, refilm, reshoot
@@ -40,13 +40,13 @@ class HeldFrame:
     def read(cls, file: FrameFile, smallest_thing: int, device: torch.device) -> "HeldFrame":
         """From its file."""
         frame = file.read(with_volume=False)
-        maps = np.rint(truth_maps(frame.image).numpy() * np.array(_UNITS, np.float32)[:, None, None])
-        keys, counts = np.unique(maps[0], return_counts=True)
+        maps = truth_maps(frame.image)
+        keys, classes = maps[:2].flatten(1).long().split(1)
         return cls(
             torch.tensor(frame.picture.pixels, device=device).permute(2, 0, 1),
-            torch.from_numpy(maps.clip(max=2**15 - 1).astype(np.int16)).to(device),
+            (maps * maps.new_tensor(_UNITS)[:, None, None]).round().clamp(max=2**15 - 1).to(device, torch.int16),
             frame.picture.camera,
-            int(((keys < 0) | ((keys > 0) & (counts > smallest_thing))).sum()),
+            true_segments(keys, classes, smallest_thing)[0].shape[1],
         )
 
 
